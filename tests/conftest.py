@@ -1,0 +1,37 @@
+"""Loads the repository root as the package `h3_kiln`, offline and with a cache folder of its own."""
+
+import atexit
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from comfy_host import Comfy
+from install import ROOT, comfyui_for_tests
+
+for name in [name for name in os.environ if name.startswith("H3_KILN_")]:
+    del os.environ[name]
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["H3_KILN_CACHE_DIR"] = tempfile.mkdtemp(prefix="h3-kiln-cache-")
+atexit.register(shutil.rmtree, os.environ["H3_KILN_CACHE_DIR"], ignore_errors=True)
+
+spec = importlib.util.spec_from_file_location("h3_kiln", ROOT / "__init__.py", submodule_search_locations=[str(ROOT)])
+sys.modules["h3_kiln"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["h3_kiln"])
+
+pytest_plugins = ["fixtures"] if Path(__file__).with_name("fixtures.py").exists() else []
+
+
+@pytest.fixture(scope="session")
+def comfyui_path():
+    return comfyui_for_tests()
+
+
+@pytest.fixture(scope="session")
+def comfy(tmp_path_factory):
+    """The shared server. Link checkpoints into `comfy.base / "models/diffusers"`."""
+    with Comfy(tmp_path_factory.mktemp("comfy"), args=["--preview-method", "auto"]) as server:
+        yield server
