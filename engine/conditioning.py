@@ -1,0 +1,49 @@
+"""What Encode hands to the Sampler. All of it lives on the CPU."""
+
+from dataclasses import dataclass
+
+import torch
+
+IMAGE_TAG, TEXT_TAG = 0, 1
+BOTH, ENCODER_ONLY = "both", "encoder only"
+USES = (BOTH, ENCODER_ONLY)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segment:
+    embeddings: torch.Tensor  # [tokens, width], bf16
+    tags: torch.Tensor  # [tokens], int64
+    start: int = 0  # the first step that it applies to
+    stop: int | None = None  # the step after its last; None runs to the end
+
+    def covers(self, step: int) -> bool:
+        return self.start <= step and (self.stop is None or step < self.stop)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reference:
+    pixels: torch.Tensor  # [height, width, 3], uint8, at the size that the VAE gets
+    size: tuple[int, int]  # the source's own (width, height)
+    use: str = BOTH
+
+
+@dataclass(frozen=True)
+class EncoderIdentity:
+    model: str
+    precision: str
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Conditioning:
+    segments: tuple[Segment, ...]  # a step reads those that cover it, one after the other
+    references: tuple[Reference, ...]
+    encoder: EncoderIdentity
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(segment.tags) for segment in self.segments)
+
+    @property
+    def latent_references(self) -> list[Reference]:
+        return [reference for reference in self.references if reference.use == BOTH]

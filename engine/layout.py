@@ -1,0 +1,62 @@
+"""The packed sequence [text; references; generated picture], worked out once a picture."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3ImageRotaryPosEmbed
+from diffusers.modular_pipelines.minimax_h3_image.before_denoise import build_image_packed_sequence
+
+from .conditioning import IMAGE_TAG
+from .weights import Block, TransformerConfig
+
+MODALITIES = 3
+
+
+@dataclass(frozen=True)
+class Layout:
+    cos: torch.Tensor  # [rows, rotated channels], fp32; the two halves are equal
+    sin: torch.Tensor
+    kinds: torch.Tensor  # [rows]: which row of a block's modulation each row takes
+    runs: tuple[tuple[int, int, int], ...]  # the same as (start, stop, kind), on the host
+    text_rows: int
+    target_start: int  # the generated picture's first row
+
+    @property
+    def rows(self) -> int:
+        return len(self.kinds)
+
+
+class BlockRunner(Protocol):
+    """Runs blocks over one layout. It may change `x`, [rows, hidden] in bf16, in place."""
+
+    def refine(self, x: torch.Tensor, block: Block) -> torch.Tensor:
+        """A token refiner block over the text rows: no modulation and no rotary."""
+
+    def __call__(self, x: torch.Tensor, block: Block, modulation: torch.Tensor, last: bool) -> torch.Tensor:
+        """`modulation` is [kinds, 6, hidden]. After the `last` block, rows before `target_start` may hold anything."""
+
+
+def lay_out(
+    config: TransformerConfig,
+    tags: torch.Tensor,
+    references: Sequence[tuple[int, int]],
+    target: tuple[int, int],
+    device: torch.device,
+) -> Layout:
+    """`references` and `target` are latent (height, width)."""
+    positions, kinds, _, _, reference_rows = build_image_packed_sequence(
+        tags, list(references), *target, config.patch_size, IMAGE_TAG
+    )
+    target_start = len(tags) + reference_rows
+    kinds[len(tags) : target_start] += MODALITIES
+    runs, start = [], 0
+    for kind, rows in itertools.groupby(kinds.tolist()):
+        stop = start + len(list(rows))
+        runs.append((start, stop, kind))
+        start = stop
+    rope = MiniMaxH3ImageRotaryPosEmbed(config.rope_freq_dim, config.rope_theta).to(device)
+    cos, sin = rope(positions.float().to(device))
+    return Layout(cos, sin, kinds.to(device), tuple(runs), len(tags), target_start)

@@ -1,0 +1,29 @@
+"""Putting our own weights and functions into the libraries' modules."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .weights import Tensors
+
+
+class Call(torch.nn.Module):
+    """A function where a module is expected."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def fill(module: torch.nn.Module, tensors: Tensors, replace: Mapping[str, torch.nn.Module] | None = None) -> Any:
+    """Give a module built on the meta device its tensors, without copying them, and swap in the named submodules."""
+    for name, submodule in (replace or {}).items():
+        module.set_submodule(name, submodule)
+    for name, tensor in tensors.items():
+        owner, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(owner), leaf, torch.nn.Parameter(tensor, requires_grad=False))
+    return module.eval()

@@ -1,0 +1,21 @@
+import logging
+
+from PIL import Image
+
+log = logging.getLogger("h3_kiln")
+
+
+class Progress:
+    """How the work reports to whoever asked for it. To cancel, raise from `update`."""
+
+    wants_preview = False
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        """Called at least once a block, layer or batch of tiles."""
+
+    def preview(self, picture: Image.Image) -> None:
+        """A small, rough picture after each step, if `wants_preview`."""
+
+    def warn(self, text: str) -> None:
+        """Something that the user must see although the work goes on."""
+        log.warning("H3 Kiln: %s", text)

@@ -1,0 +1,121 @@
+"""The forms in which the engine receives weights, whatever file they came from."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Weights(Protocol):
+    """A model's named units (a block, a layer), which may be resident or read on the way."""
+
+    def stream(self, names: Sequence[str]) -> Generator[Any, None, None]:
+        """Yield the units in order. Let go of each before asking for the next, or it is held twice."""
+
+    def get(self, name: str) -> Any: ...
+
+
+class Matrix(Protocol):
+    """A linear layer's weight, [out, in], in any storage format."""
+
+    @property
+    def format(self) -> str: ...
+
+    def dense(self) -> torch.Tensor:
+        """The plain bf16 matrix."""
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: torch.Tensor
+    format: str = "bf16"
+
+    def dense(self) -> torch.Tensor:
+        return self.weight
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A LoRA beside a linear layer: it adds scale * x @ down.T @ up.T."""
+
+    down: torch.Tensor
+    up: torch.Tensor
+    scale: float
+
+
+# By the part of a block that they change: q, k, v, out, value, gate or down.
+Branches = Mapping[str, Sequence[Branch]]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A block of the transformer or of its token refiner."""
+
+    norm1: torch.Tensor
+    norm2: torch.Tensor
+    norm_q: torch.Tensor
+    norm_k: torch.Tensor
+    qkv: Matrix  # rows [q; k; v]
+    out: Matrix
+    up: Matrix  # rows [value; gate] as in diffusers, unless gate_first
+    down: Matrix
+    gate_first: bool = False
+    branches: Branches = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stem:
+    """The transformer's small ends."""
+
+    proj_in: tuple[torch.Tensor, torch.Tensor]  # weight and bias, fp32
+    context: tuple[torch.Tensor, torch.Tensor]
+    refiner_norm: torch.Tensor
+    norm_out: torch.Tensor
+    heads: Sequence[tuple[torch.Tensor, torch.Tensor]]  # one a step, fp32
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What the AdaLN projections give at each step, in bf16.
+
+    The `use` axis holds text-to-image, an edit's generated rows and an edit's reference rows. The first two share a
+    timestep but not their bits, because a matmul's rounding depends on its row count.
+    """
+
+    blocks: torch.Tensor  # [layers, steps, use, modality, (shift, scale, gate) x 2, hidden]
+    final: torch.Tensor  # [steps, use, (shift, scale), hidden]
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    """Named as in diffusers. The units are "stem", "tables", "refiner.N" and "block.N"."""
+
+    hidden_size: int
+    num_attention_heads: int
+    attention_head_dim: int
+    ffn_dim: int
+    num_layers: int
+    num_refiner_layers: int
+    in_channels: int
+    text_dim: int
+    patch_size: tuple[int, int, int] = (1, 2, 2)
+    rope_freq_dim: int = 16
+    rope_theta: float = 10000.0
+    norm_eps: float = 1e-5
+    qk_norm_eps: float = 1e-5
+    final_norm_eps: float = 1e-5
+
+    @property
+    def inner_dim(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def refiner_units(self) -> list[str]:
+        return [f"refiner.{i}" for i in range(self.num_refiner_layers)]
+
+    @property
+    def block_units(self) -> list[str]:
+        return [f"block.{i}" for i in range(self.num_layers)]

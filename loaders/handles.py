@@ -1,0 +1,60 @@
+"""What a loader returns: a model's checked description, with no weights in it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..engine.conditioning import EncoderIdentity
+from ..engine.pictures import EdgeLimits
+from ..engine.schedule import Schedule
+from ..engine.weights import Branches, TransformerConfig, Weights
+from .component import Component
+from .find import Location
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderHandle:
+    """Units: "embedding", "layer.N" and, unless `no_vision` says why not, "vision"."""
+
+    location: Location
+    component: Component
+    config: Any = field(repr=False)  # a Qwen3VLConfig cut to the layers that run
+    tokenizer: Any = field(repr=False)
+    image_processor: Callable[[], Any] = field(repr=False)
+    limits: EdgeLimits = field(default_factory=EdgeLimits)
+    no_vision: str | None = None
+
+    @property
+    def identity(self) -> EncoderIdentity:
+        return EncoderIdentity(self.component.model, self.component.precision, self.config.text_config.hidden_size)
+
+
+class Adapter(Protocol):
+    """A LoRA at some strength. Its tensors are a component of their own, so changing it reloads no base weights."""
+
+    @property
+    def component(self) -> Component: ...
+
+    @property
+    def label(self) -> str: ...
+
+    def branches(self, weights: Weights) -> Mapping[str, Branches]:
+        """By the transformer's unit names."""
+
+
+@dataclass(frozen=True, eq=False)
+class TransformerHandle:
+    location: Location
+    component: Component
+    config: TransformerConfig = field(repr=False)
+    schedule: Schedule = field(repr=False)
+    adapters: tuple[Adapter, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class VaeHandle:
+    """Units: "decoder" and "encoder"."""
+
+    location: Location
+    component: Component
+    config: Mapping[str, Any] = field(repr=False)  # AutoencoderKLMiniMaxH3Image's, with the defaults filled in
