@@ -145,10 +145,11 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
             yield folder, subfolders, files
 
 
-def fingerprint(location: Location, kind: str) -> list[tuple[str, int, int]]:
+def fingerprint(location: Location, kind: str) -> tuple[tuple[str, int, int], ...]:
     """Changes when any file that the loader may read does."""
     paths = [location.path]
     if location.path.is_dir():
         folders = (SUBFOLDERS[kind], "transformer", "vae", "tokenizer", "processor", "scheduler")
         paths = [location.path / INDEX, *(path for name in folders for path in (location.path / name).glob("*"))]
-    return sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists())
+    found = {str(path): path.stat() for path in paths if path.exists()}
+    return tuple(sorted((path, stat.st_size, stat.st_mtime_ns) for path, stat in found.items()))
