@@ -17,6 +17,7 @@ import torch
 from ..engine.errors import KilnError
 
 MAX_HEADER_BYTES = 16 * 2**20
+MAX_TENSORS = 50_000
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -154,6 +155,8 @@ def read_header(path: Path) -> Header:
     text = _start_of(file, 8 + length)[8:]
     try:
         described = json.loads(text)
+        if len(described) > MAX_TENSORS:
+            raise ValueError(f"it lists {len(described):,} tensors; the limit is {MAX_TENSORS:,}")
         metadata = {key: str(value) for key, value in (described.pop("__metadata__", None) or {}).items()}
         tensors = {name: _entry(file, 8 + length, name, spec) for name, spec in described.items()}
         end = 8 + length
@@ -171,15 +174,20 @@ def read_header(path: Path) -> Header:
 
 
 def _entry(file: File, base: int, name: str, spec: Any) -> Entry:
-    shape, (start, stop) = tuple(spec["shape"]), spec["data_offsets"]
+    name, shape, (start, stop) = name[:100], spec["shape"], spec["data_offsets"]
     if spec["dtype"] not in DTYPES:
         raise ValueError(f"{name} has the type {spec['dtype']}, which H3 Kiln does not read")
-    if len(shape) > 8 or not all(type(n) is int and 0 <= n < 2**62 for n in (*shape, start, stop)):
+    if (
+        type(shape) is not list
+        or len(shape) > 8
+        or not all(type(n) is int and 0 <= n < 2**62 for n in (*shape, start, stop))
+        or math.prod(filter(None, shape)) >= 2**56  # torch overflows on the strides even when one side is 0
+    ):
         raise ValueError(f"{name} has an impossible shape or offset")
     dtype, count = DTYPES[spec["dtype"]], math.prod(shape)
     if stop - start != count * dtype.itemsize:
         raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
-    return Entry(shape, (Piece(file, base + start, count, dtype),))
+    return Entry(tuple(shape), (Piece(file, base + start, count, dtype),))
 
 
 def read_json(path: Path) -> dict[str, Any]:
