@@ -75,7 +75,7 @@ def _unpack(packed: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
     return pairs.index_select(0, packed.view(torch.uint8).int().view(-1)).view(torch.float32)
 
 
-def _padded(rows: int, columns: int) -> tuple[int, int]:
+def padded(rows: int, columns: int) -> tuple[int, int]:
     return -(-rows // SCALE_TILE[0]) * SCALE_TILE[0], -(-columns // SCALE_TILE[1]) * SCALE_TILE[1]
 
 
@@ -165,7 +165,7 @@ class Nvfp4(Quantised):
 
     def decode(self, rows: slice) -> torch.Tensor:
         packed, blocks = self.weight[rows], self.shape[1] // FP4_BLOCK
-        height, width = _padded(len(packed), blocks)
+        height, width = padded(len(packed), blocks)
         tiles = self.block_scale.view(torch.uint8)[rows.start : rows.start + height]
         scales = tiles.view(-1, width // 4, 32, 4, 4).transpose(1, 3).reshape(height, width)[: len(packed), :blocks]
         scales = _widen_fp8(scales).float().mul_(self.scale * 256)
@@ -215,7 +215,7 @@ def matrix_from(tensors: Mapping[str, torch.Tensor], marker: Mapping[str, Any]) 
     if columns % FP4_BLOCK:
         raise refuse(f"has {columns} columns, which is no multiple of {FP4_BLOCK}")
     if form is Nvfp4:
-        tiled = _padded(rows, columns // FP4_BLOCK)
+        tiled = padded(rows, columns // FP4_BLOCK)
         blocks = take("weight_scale", math.prod(tiled)).reshape(tiled)
         if blocks.dtype not in (FP8, torch.uint8):
             raise refuse(f"has block scales of {blocks.dtype} where {FP8} belongs")
@@ -250,7 +250,7 @@ def _storage(shape: tuple[int, ...], precision: str) -> dict[str, tuple[tuple[in
         raise KilnError(f"nvfp4 needs widths that {FP4_BLOCK} divides, and a layer has {columns}. Choose int8 or fp8.")
     return {
         "weight": ((rows, columns // 2), torch.uint8),
-        "weight_scale": (_padded(rows, columns // FP4_BLOCK), FP8),
+        "weight_scale": (padded(rows, columns // FP4_BLOCK), FP8),
         "weight_scale_2": ((), torch.float32),
     }
 
@@ -276,7 +276,7 @@ def _to_fp4(part: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torc
     codes += blocks.clamp(2, 4).sub_(2).round_().to(torch.uint8)
     codes += blocks.clamp_(4, FP4_MAX).sub_(4).div_(2).round_().to(torch.uint8)
     codes = codes.add_(signs, alpha=8).view(len(part), -1, 2)
-    height, width = _padded(*scales.shape[:2])
+    height, width = padded(*scales.shape[:2])
     tiles = codes.new_zeros(height, width)
     tiles[: len(part), : scales.shape[1]] = scales.view(torch.uint8)[..., 0]
     tiles = tiles.view(-1, 4, 32, width // 4, 4).transpose(1, 3).reshape(height, width)
@@ -298,7 +298,7 @@ def quantise(weight: torch.Tensor, precision: str) -> Tensors:
         made["weight_scale_2"].copy_((peak(weight) / (FP8_MAX * FP4_MAX)).clamp_(min=TINY))
     for rows in row_chunks(shape):
         if precision == "nvfp4":
-            tiled = slice(rows.start, _padded(rows.stop, 1)[0])
+            tiled = slice(rows.start, padded(rows.stop, 1)[0])
             codes[rows], scales[tiled] = _to_fp4(weight[rows], made["weight_scale_2"])
             continue
         part = weight[rows].to(torch.float32, copy=True)

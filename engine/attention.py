@@ -1,0 +1,49 @@
+"""Attention over [rows, heads, dim], by each backend."""
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Tensor = torch.Tensor
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+SLICED_ROWS = 4096
+
+
+def _batched(*parts: Tensor) -> list[Tensor]:
+    return [part.transpose(0, 1)[None] for part in parts]
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(*_batched(q, k, v))[0].transpose(0, 1)
+
+
+def exact(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if backend == "native":
+        return _sdpa(q, k, v)
+    # cuDNN refuses a single key, which a prompt of one token has.
+    if backend in BACKENDS and len(k) > 1:
+        with sdpa_kernel(BACKENDS[backend]):
+            return _sdpa(q, k, v)
+    # A head at a time: "widened" copies little, and "sliced" bounds the scores on a device that holds them all (MPS).
+    dtype, step = (q.dtype, SLICED_ROWS) if backend == "sliced" else (torch.float32, max(1, len(q)))
+    result = q.new_empty(q.shape)
+    for head in range(q.shape[1]):
+        keys, values = (part[:, head, None].to(dtype).contiguous() for part in (k, v))
+        for start in range(0, len(q), step):
+            place = slice(start, start + step), slice(head, head + 1)
+            result[place] = _sdpa(q[place].to(dtype).contiguous(), keys, values)
+    return result
+
+
+def lossy(name: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if name == "int8":
+        from comfy_kitchen import int8_attention
+
+        return int8_attention(*_batched(q, k, v))[0].transpose(0, 1)
+    from sageattention import sageattn
+
+    return sageattn(q[None], k[None], v[None], tensor_layout="NHD")[0]
