@@ -55,7 +55,9 @@ class PlainBlocks:
             return torch.cat([_add_branches(h, x, block.branches.get(part, ())) for part, h in halves.items()], dim=-1)
 
         for i, part in enumerate("qkv"):
-            setattr(attention, f"to_{part}", Call(linear(block.qkv, part, slice(i * c.inner_dim, (i + 1) * c.inner_dim))))
+            setattr(
+                attention, f"to_{part}", Call(linear(block.qkv, part, slice(i * c.inner_dim, (i + 1) * c.inner_dim)))
+            )
         attention.to_out[0] = Call(linear(block.out, "out"))
         module.ff.net[0].proj = Call(up)
         module.ff.net[2] = Call(linear(block.down, "down"))

@@ -16,6 +16,9 @@ class Progress:
     def preview(self, picture: Image.Image) -> None:
         """A small, rough picture after each step, if `wants_preview`."""
 
+    def inform(self, text: str) -> None:
+        """Something worth showing, such as what the work will cost."""
+
     def warn(self, text: str) -> None:
         """Something that the user must see although the work goes on."""
         log.warning("H3 Kiln: %s", text)

@@ -159,4 +159,6 @@ def open_folder(location: Location, precision: str) -> EncoderHandle:
         edges = {f.name: int(checkpoint.index.get(f.name, f.default)) for f in dataclasses.fields(EdgeLimits)}
     units = encoder_units(config, tensors, precision)
     component = Component("encoder", location.name, precision, tuple(checkpoint.files), units)
-    return EncoderHandle(location, component, config, tokenizer, lambda: image_processor, EdgeLimits(**edges), no_vision)
+    return EncoderHandle(
+        location, component, config, tokenizer, lambda: image_processor, EdgeLimits(**edges), no_vision
+    )

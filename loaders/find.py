@@ -43,9 +43,7 @@ class Shelf:
         """A name never leaves the model folders, but links that the user put inside them are followed."""
         if not isinstance(name, str) or not name.strip():
             raise KilnError(f"No {kind} is chosen. {self._offer(kind)}")
-        # A workflow saved on Windows has backslashes.
-        parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-        if not parts or ".." in parts or re.match(r"[/\\]|[A-Za-z]:", name) or "\0" in name:
+        if not (parts := relative_parts(name)):
             raise KilnError(f"The {kind} {name!r} is not a name inside the model folders. {self._offer(kind)}")
         name = "/".join(parts)
         for path in self._candidates(kind, name):
@@ -115,6 +113,13 @@ class Shelf:
             f"Found here: {listed}. To get the official checkpoint, run `h3-kiln download`, or "
             f"`hf download {OFFICIAL}`; a folder goes under ComfyUI's models/diffusers."
         )
+
+
+def relative_parts(name: str) -> list[str]:
+    """A name's folders and file, written on any system. Empty if it could leave the folder that it is looked up in."""
+    parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+    drive = any(re.match("[A-Za-z]:", part) for part in parts)
+    return [] if ".." in parts or drive or name.startswith(("/", "\\")) or "\0" in name else parts
 
 
 def _is_checkpoint(path: Path, kind: str) -> bool:

@@ -66,7 +66,7 @@ def block_unit(entries: Catalogue, precision: str = "bf16", gate_first: bool = F
         nbytes + sum(2 * entries[name].count for name in NORMS),
         prepare,
         functools.partial(_block, markers=markers, gate_first=True),
-        scratch=2 * largest + min(quantised.QUANTISE_SCRATCH, 64 * largest),
+        scratch=2 * largest + max(quantised.scratch_bytes(entry.shape) for entry in linears.values()),
         prepared=True,
     )
 

@@ -1,0 +1,30 @@
+"""Rough pictures of a latent, for the price of one small matmul."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Previewer:
+    weight: torch.Tensor  # [channels + 1, 3]; the last row is the bias
+
+    @staticmethod
+    def fit(decode: Callable[[torch.Tensor], torch.Tensor], channels: int) -> torch.Tensor:
+        """The weight: the linear map nearest to this VAE, from one decoded tile of 8x8 flat patches."""
+        codes = torch.randn(1, channels, 8, 8, generator=torch.Generator().manual_seed(0)) / 2
+        pixels = decode(F.interpolate(codes, scale_factor=2)).permute(2, 0, 1).float()
+        inputs = F.pad(codes[0].flatten(1).T, (0, 1), value=1.0)
+        return torch.linalg.pinv(inputs) @ F.adaptive_avg_pool2d(pixels, 8).flatten(1).T
+
+    def colours(self, latent: torch.Tensor) -> torch.Tensor:
+        """On a GPU the copy is only queued: read it once the device has caught up."""
+        colours = latent[0].permute(1, 2, 0) @ self.weight[:-1] + self.weight[-1]
+        return colours.clamp_(0, 255).to(torch.uint8).to("cpu", non_blocking=latent.is_cuda)
+
+    @staticmethod
+    def picture(colours: torch.Tensor) -> Image.Image:
+        return Image.fromarray(colours.contiguous().numpy())

@@ -1,0 +1,161 @@
+"""A request put to particular models: its sizes, its checks and its needs, all from headers alone."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ..engine.conditioning import Conditioning, EncoderIdentity
+from ..engine.errors import KilnError
+from ..engine.kernels import Kernels
+from ..engine.request import Request
+from ..engine.vae import ratio
+from . import working
+from .cache import CACHE
+from .handles import TransformerHandle, VaeHandle
+from .needs import Needs
+from .open import open_transformer
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The shape of a conditioning, known before any weights are read."""
+
+    encoder: EncoderIdentity
+    tokens: int
+    references: tuple[Size, ...] = ()  # (width, height) of those that the VAE sees
+    first_picture: Size | None = None
+
+    @classmethod
+    def of(cls, conditioning: Conditioning) -> "Outline":
+        sizes = tuple((r.pixels.shape[1], r.pixels.shape[0]) for r in conditioning.latent_references)
+        first = conditioning.references[0].size if conditioning.references else None
+        return cls(conditioning.encoder, conditioning.tokens, sizes, first)
+
+
+def vae_needs(vae: VaeHandle, half: str, size: Size, fast: bool, device: torch.device, host: int = 0) -> Needs:
+    stage, predict = (
+        ("decoding", working.decoding) if half == "decoder" else ("encoding pictures", working.vae_encoding)
+    )
+    work = predict(vae.config, size, fast, device)
+    return Needs(
+        stage, vae.component, [half], working=work, host=host, advice=lambda _: "A smaller picture needs less."
+    )
+
+
+@dataclass(frozen=True)
+class Job:
+    transformer: TransformerHandle
+    vae: VaeHandle
+    outline: Outline
+    request: Request
+    device: torch.device
+
+    @property
+    def fast(self) -> bool:
+        return self.request.kernels == "fast"
+
+    @property
+    def multiple(self) -> int:
+        return ratio(self.vae.config) * self.transformer.config.patch_size[2]
+
+    @cached_property
+    def size(self) -> Size:
+        return self.request.size(self.outline.first_picture)
+
+    @cached_property
+    def canvas(self) -> Size:
+        return self.request.canvas(self.size, self.multiple)
+
+    @property
+    def latent(self) -> Size:
+        """(height, width)"""
+        return self.canvas[1] // ratio(self.vae.config), self.canvas[0] // ratio(self.vae.config)
+
+    @property
+    def tokens(self) -> int:
+        sizes = (*self.outline.references, self.canvas)
+        return self.outline.tokens + sum((w // self.multiple) * (h // self.multiple) for w, h in sizes)
+
+    @property
+    def operations(self) -> float:
+        """Floating-point operations in the blocks' matmuls and attention."""
+        c = self.transformer.config
+        block = self.tokens * (c.hidden_size * (8 * c.inner_dim + 6 * c.ffn_dim) + 4 * self.tokens * c.inner_dim)
+        return float(block * c.num_layers * self.transformer.schedule.steps * self.request.batch_size)
+
+    def sampling(self, kernels: Kernels | None) -> Needs:
+        config, component = self.transformer.config, self.transformer.component
+        work = working.sampling(config, self.tokens, component.precision, kernels, self.device)
+        latents = 8 * config.in_channels * math.prod(self.latent) * self.request.batch_size
+        layers = [*config.block_units, *config.refiner_units]
+        advice = self._advice(lambda job: job.sampling(kernels))
+        return Needs("sampling", component, ["tables", "stem"], layers, work, latents, advice=advice)
+
+    def decoding(self) -> Needs:
+        results = working.results(self.size, self.request.batch_size)
+        needs = vae_needs(self.vae, "decoder", self.canvas, self.fast, self.device, results)
+        return dataclasses.replace(needs, advice=self._advice(Job.decoding))
+
+    def check(self, kernels: Kernels | None = None) -> None:
+        """All that can be refused without reading a weight."""
+        config, encoder, name = self.transformer.config, self.outline.encoder, self.transformer.component.model
+        if encoder.width != config.text_dim:
+            raise KilnError(
+                f"The encoder {encoder.model} gives embeddings of width {encoder.width}, but the transformer {name} "
+                f"takes width {config.text_dim}. Choose the same model in both loaders."
+            )
+        if self.vae.config["latent_channels"] != config.in_channels:
+            raise KilnError(
+                f"The VAE {self.vae.component.model} has {self.vae.config['latent_channels']} latent channels, but the "
+                f"transformer {name} has {config.in_channels}. Choose the same model in both loaders."
+            )
+        stages = [self.sampling(kernels or (Kernels() if self.fast else None)), self.decoding()]
+        stages += [vae_needs(self.vae, "encoder", size, self.fast, self.device) for size in self.outline.references]
+        for needs in stages:
+            CACHE.check(needs, self.device)
+
+    def _advice(self, stage: Callable[["Job"], Needs]) -> Callable[[int], str]:
+        def advise(room: int) -> str:
+            def fits(job: Job) -> bool:
+                return stage(job).least(self.device) + stage(job).host <= room
+
+            found = [next((text for text, job in way if fits(job)), None) for way in self._smaller()]
+            return f"It would fit with {', or '.join(filter(None, found))}." if any(found) else ""
+
+        return advise
+
+    def _smaller(self) -> Sequence[Iterator[tuple[str, "Job"]]]:
+        """Ways to need less, each from its mildest form on."""
+
+        def asking(**changes: object) -> Job:
+            return dataclasses.replace(self, request=dataclasses.replace(self.request, **changes))  # type: ignore[arg-type]
+
+        def sizes() -> Iterator[tuple[str, Job]]:
+            for step in range(1, 16):
+                width, height = (max(32, math.ceil(side * 0.8**step / 32) * 32) for side in self.canvas)
+                least = min(self.request.min_canvas, math.isqrt(width * height))
+                text = f"{width}x{height}" + (f" and min_canvas {least}" if least < self.request.min_canvas else "")
+                if max(width, height) <= 8 * min(width, height):
+                    yield text, asking(width=width, height=height, min_canvas=least)
+
+        def references() -> Iterator[tuple[str, Job]]:
+            for count in reversed(range(len(self.outline.references))):
+                outline = dataclasses.replace(self.outline, references=self.outline.references[:count])
+                yield f"fewer references ({count})", dataclasses.replace(self, outline=outline)
+
+        def precisions() -> Iterator[tuple[str, Job]]:
+            for precision in ("int8", "nvfp4"):
+                try:
+                    handle = open_transformer(self.transformer.location, precision)
+                except KilnError:  # a quantised file has one precision
+                    continue
+                yield f"precision {precision}", dataclasses.replace(self, transformer=handle)
+
+        batches = ((f"batch_size {n}", asking(batch_size=n)) for n in range(self.request.batch_size - 1, 0, -1))
+        return sizes(), batches, references(), precisions()

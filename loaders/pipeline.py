@@ -1,0 +1,174 @@
+"""A conditioning becomes pictures, one stage at a time, each within the budget."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..engine import vae as autoencoder
+from ..engine.conditioning import BOTH, Conditioning
+from ..engine.kernels import Kernels
+from ..engine.layout import BlockRunner, Layout
+from ..engine.preview import Previewer
+from ..engine.progress import Progress
+from ..engine.request import Request
+from ..engine.sampler import Sampler, Transformer
+from ..engine.weights import Branch, Branches, Tensors
+from . import forecast
+from .cache import CACHE
+from .disk_cache import key_for
+from .handles import TransformerHandle, VaeHandle
+from .job import Job, Outline, Size, vae_needs
+from .kernel_choices import choose_kernels
+from .ledger import LEDGER, Stage
+from .needs import Needs
+from .remembered import REMEMBERED, content
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    pixels: torch.Tensor  # [batch, height, width, 3] uint8
+    latents: torch.Tensor  # [batch, channels, 1, height, width], normalised, at the canvas size
+    job: Job
+    kernels: dict[str, str]
+    stages: Sequence[Stage]
+
+    @property
+    def images(self) -> list[Image.Image]:
+        return [Image.fromarray(picture.numpy()) for picture in self.pixels]
+
+
+def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
+    if (pixels.shape[1], pixels.shape[0]) == size:
+        return pixels
+    return torch.from_numpy(np.array(Image.fromarray(pixels.numpy()).resize(size, Image.Resampling.LANCZOS)))
+
+
+def encode_picture(
+    vae: VaeHandle, pixels: torch.Tensor, fast: bool, device: torch.device, progress: Progress
+) -> autoencoder.Posterior:
+    def run() -> Tensors:
+        needs = vae_needs(vae, "encoder", (pixels.shape[1], pixels.shape[0]), fast, device)
+        with CACHE.hold(needs, device, progress) as weights:
+            return {"moments": autoencoder.encode(vae.config, weights.get("encoder"), pixels, fast, progress)}
+
+    key = key_for(device, vae.component.key, fast, content(pixels))
+    return autoencoder.Posterior(REMEMBERED.through(key, run)["moments"], vae.config)
+
+
+def whole_tokens(size: Size, canvas: Size, multiple: int) -> Size:
+    """The size next to `size` that is made of whole tokens and is nearest to the canvas in shape."""
+    widths, heights = ({max(1, f(side / multiple)) * multiple for f in (math.floor, math.ceil)} for side in size)
+    options = sorted((width, height) for width in widths for height in heights)
+    return min(options, key=lambda option: abs(math.log(option[0] * canvas[1] / (option[1] * canvas[0]))))
+
+
+def encode_references(job: Job, conditioning: Conditioning, progress: Progress) -> list[autoencoder.Posterior]:
+    pictures = [reference.pixels for reference in conditioning.latent_references]
+    if job.request.follows_picture and conditioning.references[0].use == BOTH:
+        # Stock crops a reference to whole tokens, so the edit would come back zoomed by up to 31 pixels.
+        pictures[0] = resize(pictures[0], whole_tokens(job.outline.references[0], job.canvas, job.multiple))
+    return [encode_picture(job.vae, pixels, job.fast, job.device, progress) for pixels in pictures]
+
+
+def _previewer(job: Job, progress: Progress) -> Previewer:
+    def run() -> Tensors:
+        needs = vae_needs(job.vae, "decoder", (256, 256), False, job.device)
+        with CACHE.hold(dataclasses.replace(needs, stage="fitting the preview"), job.device, progress) as weights:
+            decode = functools.partial(autoencoder.decode, job.vae.config, weights.get("decoder"))
+            return {"weight": Previewer.fit(lambda z: decode(z, None, Progress()), job.vae.config["latent_channels"])}
+
+    return Previewer(
+        REMEMBERED.through(key_for(job.device, job.vae.component.key, "preview"), run)["weight"].to(job.device)
+    )
+
+
+def _branches(job: Job, stack: contextlib.ExitStack, progress: Progress) -> dict[str, Branches]:
+    merged: dict[str, dict[str, list[Branch]]] = {}
+    for adapter in job.transformer.adapters:
+        needs = Needs("applying a LoRA", adapter.component, list(adapter.component.units), measured=False)
+        for unit, parts in adapter.branches(stack.enter_context(CACHE.hold(needs, job.device, progress))).items():
+            for part, branches in parts.items():
+                merged.setdefault(unit, {}).setdefault(part, []).extend(branches)
+    return dict(merged)
+
+
+def sample(
+    job: Job,
+    conditioning: Conditioning,
+    kernels: Kernels | None,
+    progress: Progress,
+    runner: Callable[[Layout], BlockRunner] | None = None,
+) -> torch.Tensor:
+    """[batch, channels, 1, height, width]. The pictures are sampled one by one, so a batch needs no more memory."""
+    references = encode_references(job, conditioning, progress)
+    previewer = _previewer(job, progress) if progress.wants_preview else None
+    handle, seeds = job.transformer, job.request.seeds
+    with contextlib.ExitStack() as stack:
+        branches = _branches(job, stack, progress)
+        weights = stack.enter_context(CACHE.hold(job.sampling(kernels), job.device, progress))
+        started = time.perf_counter()
+        model = Transformer(handle.config, handle.schedule, weights, job.device, kernels, branches, runner)
+        sampler = Sampler(model, conditioning.segments, references, job.latent, progress, len(seeds), previewer)
+        latents = torch.cat([sampler(seed) for seed in seeds])[:, :, None]
+        del sampler, model, branches  # before the cache gives freed memory back
+    forecast.learn(job, time.perf_counter() - started)
+    return latents
+
+
+def decode(
+    vae: VaeHandle,
+    latents: torch.Tensor,
+    size: Size,
+    needs: Needs,
+    kernels: Kernels | None,
+    device: torch.device,
+    progress: Progress,
+) -> torch.Tensor:
+    """[batch, height, width, 3] uint8 at `size`."""
+    with CACHE.hold(needs, device, progress) as weights:
+        pixels = torch.empty(len(latents), size[1], size[0], 3, dtype=torch.uint8)
+        for picture, latent in zip(pixels, latents, strict=True):
+            decoded = autoencoder.decode(vae.config, weights.get("decoder"), latent[None, :, 0], kernels, progress)
+            picture.copy_(resize(decoded, size))
+            del decoded
+    return pixels
+
+
+def kernels_for(job: Job, progress: Progress) -> Kernels | None:
+    if not job.fast:
+        return None
+    handle = job.transformer
+    return choose_kernels(job.device, handle.config, handle.component.precision, job.request.attention, progress)
+
+
+def finish(job: Job, pixels: torch.Tensor, latents: torch.Tensor, kernels: Kernels | None) -> Result:
+    described = {"path": job.request.kernels, **(kernels.describe() if kernels else {})}
+    facts = {"canvas": list(job.canvas), "tokens": job.tokens, "precision": job.transformer.component.precision}
+    return Result(pixels, latents, job, described, LEDGER.close_run({**facts, "kernels": described}))
+
+
+@torch.inference_mode()
+def generate(
+    transformer: TransformerHandle,
+    vae: VaeHandle,
+    conditioning: Conditioning,
+    request: Request,
+    device: torch.device,
+    progress: Progress,
+) -> Result:
+    job = Job(transformer, vae, Outline.of(conditioning), request, device)
+    with CACHE.lock:
+        job.check()
+        kernels = kernels_for(job, progress)
+        progress.inform(forecast.describe(job, kernels))
+        latents = sample(job, conditioning, kernels, progress)
+        pixels = decode(vae, latents, job.size, job.decoding(), kernels, device, progress)
+        return finish(job, pixels, latents, kernels)
