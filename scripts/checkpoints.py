@@ -32,7 +32,12 @@ COMPONENTS = {
     "scheduler": ("diffusers", "MiniMaxH3Scheduler", "scheduler"),
 }
 TEXT = dict(
-    hidden_size=64, intermediate_size=64, num_hidden_layers=51, num_attention_heads=2, num_key_value_heads=1, head_dim=32
+    hidden_size=64,
+    intermediate_size=64,
+    num_hidden_layers=51,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    head_dim=32,
 )
 VISION = dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, num_position_embeddings=64)
 TRANSFORMER = dict(
@@ -157,9 +162,14 @@ def build(recipe: Recipe) -> Parts:
     )
     patches: dict[str, Any] = dict(patch_size=16, merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     size = {"shortest_edge": recipe.vision_min_pixels, "longest_edge": 16777216}
-    processor = Qwen3VLProcessor(Qwen2VLImageProcessor(size=size, **patches), tokenizer, Qwen3VLVideoProcessor(**patches))
+    processor = Qwen3VLProcessor(
+        Qwen2VLImageProcessor(size=size, **patches), tokenizer, Qwen3VLVideoProcessor(**patches)
+    )
     channels = recipe.vae.get("latent_channels", 24)
-    moments = {"latents_mean": (torch.randn(channels) / 2).tolist(), "latents_std": (torch.rand(channels) + 0.5).tolist()}
+    moments = {
+        "latents_mean": (torch.randn(channels) / 2).tolist(),
+        "latents_std": (torch.rand(channels) + 0.5).tolist(),
+    }
     parts = Parts(
         recipe,
         processor,
@@ -172,4 +182,6 @@ def build(recipe: Recipe) -> Parts:
     enliven(parts.encoder, gain=0.2)
     enliven(parts.transformer)
     enliven(parts.vae)
+    for block in parts.transformer.transformer_blocks:
+        block.attn.norm_q.weight.data *= 3  # sharp attention, so that a few tokens among many still count
     return parts

@@ -37,7 +37,9 @@ class Scene:
     @classmethod
     def draw(cls, rng: random.Random) -> "Scene":
         colour, ground = rng.sample(list(COLOURS), 2)
-        return cls(rng.choice(SHAPES), colour, ground, rng.uniform(100, 156), rng.uniform(100, 156), rng.uniform(60, 84))
+        return cls(
+            rng.choice(SHAPES), colour, ground, rng.uniform(100, 156), rng.uniform(100, 156), rng.uniform(60, 84)
+        )
 
     def cover(self) -> torch.Tensor:
         """How much of each pixel the shape covers, [SIDE, SIDE]."""

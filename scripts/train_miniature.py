@@ -130,7 +130,9 @@ def encode(parts: Parts, prompts: list[str], scenes: list[Scene] | None = None) 
         head = "Picture 1: <|vision_start|>" + "<|image_pad|>" * (VISION_SIDE // 32) ** 2 + "<|vision_end|>"
     ids = parts.processor.tokenizer([head + prompt for prompt in prompts], add_special_tokens=False)["input_ids"]
     kinds = torch.tensor(parts.processor.create_mm_token_type_ids(ids))
-    result = parts.encoder.model(input_ids=torch.tensor(ids), mm_token_type_ids=kinds, output_hidden_states=True, **vision)
+    result = parts.encoder.model(
+        input_ids=torch.tensor(ids), mm_token_type_ids=kinds, output_hidden_states=True, **vision
+    )
     return result.hidden_states[50], (torch.tensor(ids[0]) < parts.encoder.config.vision_start_token_id).long()
 
 

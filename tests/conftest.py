@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from comfy_host import Comfy
@@ -22,7 +21,7 @@ spec = importlib.util.spec_from_file_location("h3_kiln", ROOT / "__init__.py", s
 sys.modules["h3_kiln"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["h3_kiln"])
 
-pytest_plugins = ["fixtures"] if Path(__file__).with_name("fixtures.py").exists() else []
+pytest_plugins = ["model_fixtures"]
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,137 @@
+"""Encode, and the Reference that sizes one of its pictures."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from comfy_api.latest import io
+
+from ..engine.conditioning import BOTH, USES, Conditioning
+from ..engine.errors import KilnError
+from ..engine.pictures import MAX_PICTURES, MAX_SHORT_EDGE, Picture, to_images
+from ..engine.prompt import MAX_TOKENS
+from . import host, preflight
+from .sockets import CATEGORY, ConditioningType, EncoderType, ReferenceType
+
+SOCKETS = [f"image_{number}" for number in range(1, MAX_PICTURES + 1)]
+
+
+def _pictures(sockets: Mapping[str, Any]) -> list[Picture]:
+    """Socket by socket, and within a socket in batch order."""
+    wired = [name for name in SOCKETS if sockets.get(name) is not None]
+    if wired != SOCKETS[: len(wired)]:
+        gap = next(name for name in SOCKETS if name not in wired)
+        raise KilnError(
+            f"{wired[-1]} has a picture but {gap} is empty or bypassed, which would renumber the pictures. "
+            "Close the gap, and check the prompt's <Picture N>."
+        )
+    pictures: list[Picture] = []
+    for name in wired:
+        value = sockets[name]
+        ours = isinstance(value, tuple) and all(isinstance(item, Picture) for item in value)
+        if getattr(value, "ndim", 0) == 4:
+            _check_count(len(pictures) + len(value), name)
+        pictures += value if ours else map(Picture, to_images(value, name))
+    return pictures
+
+
+def _check_count(count: int, name: str) -> None:
+    if count > MAX_PICTURES:
+        raise KilnError(f"With {name} there are {count} pictures, and the model takes {MAX_PICTURES}. Remove some.")
+
+
+def summary(conditioning: Conditioning) -> list[str]:
+    lines = [f"{conditioning.tokens} encoder tokens ({conditioning.encoder.precision})"]
+    for number, reference in enumerate(conditioning.references, 1):
+        height, width = reference.pixels.shape[:2]
+        cost = f"{width}x{height}, {(width // 32) * (height // 32)} more tokens"
+        lines.append(f"Picture {number}: {cost if reference.use == BOTH else reference.use}")
+    return lines
+
+
+class H3KilnEncode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        picture = io.MultiType.Input(
+            "image",
+            [io.Image, ReferenceType],
+            tooltip="The prompt calls these <Picture 1> and so on: socket by socket, and a batch in its own order.",
+        )
+        return io.Schema(
+            node_id="H3KilnEncode",
+            display_name="H3 Kiln Encode",
+            category=CATEGORY,
+            description="Reads the prompt, and up to 16 pictures to edit or draw from.",
+            inputs=[
+                EncoderType.Input("encoder", tooltip="From the H3 Kiln Encoder Loader."),
+                io.String.Input(
+                    "prompt",
+                    multiline=True,
+                    dynamic_prompts=False,
+                    default="",
+                    tooltip=f"Taken as written, up to {MAX_TOKENS} tokens. Long, complete descriptions work best.",
+                ),
+                io.Autogrow.Input("images", io.Autogrow.TemplateNames(picture, SOCKETS, min=0), optional=True),
+                io.Boolean.Input(
+                    "soft_start",
+                    default=False,
+                    optional=True,
+                    tooltip="Against the harsh texture of text-only pictures: the first two steps also see a blank "
+                    "picture. It does not apply when there are references.",
+                ),
+            ],
+            outputs=[ConditioningType.Output(display_name="conditioning", tooltip="For the H3 Kiln Sampler.")],
+            hidden=[io.Hidden.prompt],
+        )
+
+    @classmethod
+    def execute(
+        cls, encoder: Any, prompt: str, images: Mapping[str, Any] | None = None, soft_start: bool = False
+    ) -> io.NodeOutput:
+        progress = host.NodeProgress()
+        from ..loaders.encoding import Encoding
+
+        preflight.check_sockets(cls.hidden.prompt, SOCKETS)
+        encoding = Encoding(encoder, prompt, _pictures(images or {}), soft_start, progress)
+        preflight.check_samplers(cls.hidden.prompt, encoding.outline)
+        conditioning = encoding(host.device())
+        return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
+
+
+class H3KilnReference(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KilnReference",
+            display_name="H3 Kiln Reference",
+            category=CATEGORY,
+            description="Makes one of Encode's pictures cheaper. At 2048 px it costs as many tokens as the result.",
+            inputs=[
+                io.Image.Input("image", tooltip="A picture, or a batch of them."),
+                io.Int.Input(
+                    "short_edge",
+                    default=0,
+                    min=0,
+                    max=MAX_SHORT_EDGE,
+                    step=32,
+                    tooltip="Pixels along the shorter side; half of it costs a quarter of the tokens. 0 is the "
+                    "model's own rule, which keeps it between 1024 and 2048.",
+                ),
+                io.Combo.Input(
+                    "use",
+                    list(USES),
+                    default=BOTH,
+                    tooltip="both: the transformer gets its pixels too. encoder only: much cheaper, and passes on "
+                    "what it shows but not its details.",
+                ),
+            ],
+            outputs=[ReferenceType.Output(display_name="reference", tooltip="For one of Encode's image sockets.")],
+        )
+
+    @classmethod
+    def execute(cls, image: torch.Tensor, short_edge: int, use: str) -> io.NodeOutput:
+        _check_count(len(image) if image.ndim == 4 else 1, "this batch")
+        return io.NodeOutput(tuple(Picture(frame, short_edge, use) for frame in to_images(image, "image")))
+
+
+NODES = [H3KilnEncode, H3KilnReference]

@@ -1,0 +1,11 @@
+from comfy_api.latest import ComfyExtension, io
+
+from . import encode, framing, loaders, sampler, saved, status
+
+
+class KilnExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        status.add_route()
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [node for module in (loaders, encode, sampler, framing, saved, status) for node in module.NODES]

@@ -1,0 +1,73 @@
+"""Before Encode spends a minute loading, look down the graph for a Sampler that would refuse."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from comfy_execution.utils import get_executing_context
+
+from ..engine.errors import KilnError
+from ..engine.request import Request
+from ..loaders.open import open_transformer, open_vae
+from . import host
+
+if TYPE_CHECKING:
+    from ..loaders.job import Outline
+
+Graph = Mapping[str, Any]
+
+
+def _source(graph: Graph, link: object) -> Graph | None:
+    return graph.get(link[0]) if isinstance(link, list) else None
+
+
+def _loader(graph: Graph, link: object, kind: str, name: str) -> Graph | None:
+    """The typed-in inputs of the loader behind a link, past any LoRAs."""
+    node = _source(graph, link)
+    for _ in graph:
+        if node is None or node["class_type"] == kind:
+            break
+        node = _source(graph, node["inputs"].get(name)) if node["class_type"] == "H3KilnLoRA" else None
+    return node["inputs"] if node and all(isinstance(value, str) for value in node["inputs"].values()) else None
+
+
+def _running_node() -> str:
+    context = get_executing_context()
+    return context.node_id if context else ""
+
+
+def check_sockets(graph: Graph | None, sockets: Sequence[str]) -> None:
+    """ComfyUI passes over inputs that a node does not declare, which would drop a picture without a word."""
+    for name in (graph or {}).get(_running_node(), {}).get("inputs", {}):
+        if re.match(r"(images\.)?image_\d", name) and name not in [f"images.{socket}" for socket in sockets]:
+            raise KilnError(
+                f"Encode has no input {name}. It takes {len(sockets)} pictures at most, as images.{sockets[0]} to "
+                f"images.{sockets[-1]}."
+            )
+
+
+def check_samplers(graph: Graph | None, outline: "Outline") -> None:
+    """Check each Sampler that the running node feeds, as far as the graph spells it out. Linked sizes count as small."""
+    from ..loaders.job import Job
+
+    graph, node_id = graph or {}, _running_node()
+    used = {v[0] for node in graph.values() for v in node.get("inputs", {}).values() if isinstance(v, list) and v}
+    for sampler_id in sorted(used & graph.keys()):
+        inputs = graph[sampler_id].get("inputs", {})
+        if graph[sampler_id].get("class_type") != "H3KilnSampler" or inputs.get("conditioning") != [node_id, 0]:
+            continue
+        transformer = _loader(graph, inputs.get("transformer"), "H3KilnTransformerLoader", "transformer")
+        vae = _loader(graph, inputs.get("vae"), "H3KilnVAELoader", "vae")
+        if transformer and vae and "cluster" not in inputs:
+            names = (field.name for field in dataclasses.fields(Request))
+            typed = {name: inputs[name] for name in names if isinstance(inputs.get(name), int | str)}
+            if not {"width", "height"} <= typed.keys():
+                typed |= {"width": 32, "height": 32}
+            Job(
+                open_transformer(host.shelf().find("transformer", transformer["model"]), transformer["precision"]),
+                open_vae(host.shelf().find("vae", vae["model"])),
+                outline,
+                Request(**{"min_canvas": 32} | typed),
+                host.device(),
+            ).check()

@@ -1,0 +1,101 @@
+from typing import TYPE_CHECKING, Any
+
+from comfy_api.latest import io
+
+from ..engine.conditioning import Conditioning
+from ..engine.kernels import ATTENTIONS
+from ..engine.request import KERNELS, MAX_BATCH, MAX_SIDE, MIN_CANVAS_RANGE, SEEDS, Request
+from . import host
+from .sockets import CATEGORY, ConditioningType, TransformerType
+from .vae import handle_of
+
+if TYPE_CHECKING:
+    from ..loaders.pipeline import Result
+
+
+def _side(name: str) -> io.Input:
+    tooltip = f"The picture's {name} in pixels. 0 follows Picture 1. A canvas is at most 24 MP and 8:1."
+    return io.Int.Input(name, default=2048, min=0, max=MAX_SIDE, step=1, tooltip=tooltip)
+
+
+def _summary(result: "Result") -> str:
+    job = result.job
+    resized = "" if job.size == job.canvas else f", resized to {job.size[0]}x{job.size[1]}"
+    return (
+        f"Canvas {job.canvas[0]}x{job.canvas[1]}{resized}\n"
+        f"Transformer {job.transformer.component.precision}, encoder {job.outline.encoder.precision}, "
+        f"kernels {job.request.kernels}"
+    )
+
+
+class H3KilnSampler(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KilnSampler",
+            display_name="H3 Kiln Sampler",
+            category=CATEGORY,
+            description="Makes the picture. The model is distilled to six steps, with no guidance or negative prompt.",
+            inputs=[
+                TransformerType.Input("transformer", tooltip="From the H3 Kiln Transformer Loader, or a LoRA."),
+                io.Vae.Input("vae", tooltip="From the H3 Kiln VAE Loader."),
+                ConditioningType.Input("conditioning", tooltip="From H3 Kiln Encode or Load Conditioning."),
+                _side("width"),
+                _side("height"),
+                io.Int.Input(
+                    "seed",
+                    default=0,
+                    min=0,
+                    max=SEEDS - 1,
+                    control_after_generate=True,
+                    tooltip="The same seed gives the same picture on the same machine. Only its low 32 bits count.",
+                ),
+                io.Int.Input(
+                    "batch_size",
+                    default=1,
+                    min=1,
+                    max=MAX_BATCH,
+                    tooltip="Picture i of the batch is the one that seed + i gives alone.",
+                ),
+                io.Int.Input(
+                    "min_canvas",
+                    default=2048,
+                    min=MIN_CANVAS_RANGE[0],
+                    max=MIN_CANVAS_RANGE[1],
+                    step=32,
+                    tooltip="A picture smaller than a square with this side is made at that area, then shrunk. The "
+                    "model is made for 2048 and up; less is faster and worse.",
+                ),
+                io.Combo.Input(
+                    "kernels",
+                    list(KERNELS),
+                    default="fast",
+                    tooltip="fast is the tuned path. reference gives diffusers' picture byte for byte.",
+                ),
+                io.Combo.Input(
+                    "attention",
+                    list(ATTENTIONS),
+                    default="exact",
+                    optional=True,
+                    advanced=True,
+                    tooltip="exact is the fastest exact attention. The others are quantised and lossy, and need a GPU.",
+                ),
+            ],
+            outputs=[
+                io.Image.Output(display_name="image", tooltip="The pictures, at the width and height asked for."),
+                io.Latent.Output(display_name="latent", tooltip="Their latents, at the canvas size."),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, transformer: Any, vae: Any, conditioning: Conditioning, **settings: Any) -> io.NodeOutput:
+        progress = host.NodeProgress()
+        from ..loaders.pipeline import generate
+
+        result = generate(transformer, handle_of(vae), conditioning, Request(**settings), host.device(), progress)
+        return io.NodeOutput(
+            host.to_image(result.pixels), {"samples": result.latents}, ui=progress.ui(_summary(result))
+        )
+
+
+NODES = [H3KilnSampler]
