@@ -106,7 +106,7 @@ def with_torch(x: Scaled, matrix: Quantised, defer: bool) -> Scaled:
 
 
 def with_kitchen(x: Tensor, matrix: Quantised, swiglu: bool = False) -> Tensor:
-    """comfy-kitchen rotates, quantises, multiplies and scales. With `swiglu`, x is [gate, value] and it does that too."""
+    """comfy-kitchen rotates, quantises, multiplies and scales. With `swiglu`, x is still [gate, value]."""
     import comfy_kitchen
 
     x = x if matrix.input_scale is None else (x * matrix.input_scale).to(x.dtype)

@@ -48,7 +48,7 @@ def choose_kernels(
     progress: Progress,
     forced: Mapping[str, str] | None = None,
 ) -> Kernels:
-    """Without `config`, only the dense linear is chosen. `forced` is as from `Kernels.describe`, and beats the setting."""
+    """Without `config`, only the dense linear is chosen. `forced`, from `Kernels.describe`, beats the setting."""
     if attention not in ATTENTIONS:
         raise KilnError(f"attention is {attention!r}. Choose one of {', '.join(ATTENTIONS)}.")
     if precision not in LOW_PRECISION:
@@ -256,7 +256,7 @@ class Trial:
             return names[0]
         about: dict[str, object] = {"version": VERSION, "device": device_name(self.device), **versions(), "slot": slot}
         if self.config is not None and slot != "dense":
-            about["head"] = self.config.attention_head_dim
+            about |= {"head": self.config.attention_head_dim, "small": self.small}
             if slot != "sdpa":
                 about |= {"shapes": matrix_shapes(self.config), "precision": self.precision, **kernels.describe()}
         digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
@@ -267,7 +267,7 @@ class Trial:
         fragile = choice in ("compiled", "kitchen") or (slot == "matmul" and kernels.pointwise == "compiled")
         if choice and not (fragile and self.contest(slot, kernels, [choice], timed=False)[0]):
             return choice
-        faults, times = self.contest(slot, kernels, names, timed=not self.small or slot in ("dense", "sdpa"))
+        faults, times = self.contest(slot, kernels, names, timed=not self.small or slot == "dense")
         choice = next((name for name in names if name not in faults), names[-1])
         for name in names[: names.index(choice)]:
             log.info("H3 Kiln: %s=%s is set aside on %s: %s.", slot, name, self.device, faults[name])
