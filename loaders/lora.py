@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,11 +14,13 @@ from ..engine.errors import KilnError
 from ..engine.weights import Branch, Branches, Tensors, TransformerConfig, Weights
 from .component import Component, Tick, Unit, digest
 from .find import Location
-from .handles import TransformerHandle
 from .header import Header, read_header
 from .identify import what_is
 from .lora_keys import Pair, other_kind, pairs_in
 from .reader import read
+
+if TYPE_CHECKING:  # it imports diffusers, and ComfyUI imports this file as it starts
+    from .handles import TransformerHandle
 
 QKV_ORDERS = ("auto", "stacked", "interleaved")
 _FUSED = ("q", "k", "v")
@@ -50,12 +53,12 @@ class Lora:
 
 
 def with_lora(
-    handle: TransformerHandle,
+    handle: "TransformerHandle",
     location: Location,
     strength: float,
     qkv_order: str = "auto",
     warn: Callable[[str], None] = log.warning,
-) -> TransformerHandle:
+) -> "TransformerHandle":
     """The same transformer with one more LoRA. The file is checked at any strength, but strength 0 adds nothing."""
     if isinstance(strength, bool) or not isinstance(strength, int | float) or not math.isfinite(strength):
         raise KilnError(f"A LoRA's strength must be a finite number, not {strength!r}.")

@@ -1,0 +1,62 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..loaders.lora import QKV_ORDERS, with_lora
+from . import host
+from .sockets import CATEGORY, TransformerType
+
+
+class H3KilnLoRA(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KilnLoRA",
+            display_name="H3 Kiln LoRA",
+            category=CATEGORY,
+            description="Runs a LoRA beside the transformer's layers, at any precision. Chain the node for several.",
+            inputs=[
+                TransformerType.Input("transformer", tooltip="From the H3 Kiln Transformer Loader, or another LoRA."),
+                io.Combo.Input(
+                    "lora",
+                    host.shelf().names("lora"),
+                    tooltip="A file in models/loras, with diffusers, ComfyUI, kohya or DiffSynth keys. Few-step LoRAs "
+                    "such as pDMD are unsupported.",
+                ),
+                io.Float.Input(
+                    "strength",
+                    default=1.0,
+                    min=-100.0,
+                    max=100.0,
+                    step=0.01,
+                    tooltip="1 is as trained, and 0 is the same as no LoRA. Changing it reloads no weights.",
+                ),
+                io.Combo.Input(
+                    "qkv_order",
+                    list(QKV_ORDERS),
+                    default="auto",
+                    optional=True,
+                    advanced=True,
+                    tooltip="The row order of a fused qkv. auto is stacked, but interleaved for DiffSynth files. "
+                    "Choose stacked for a DiffSynth LoRA that was trained on Comfy-Org's files.",
+                ),
+            ],
+            outputs=[TransformerType.Output(display_name="transformer", tooltip="For the Sampler, or another LoRA.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, lora: str | None) -> bool | str:
+        return host.validate_name("lora", lora)
+
+    @classmethod
+    def fingerprint_inputs(cls, lora: str | None = None, **_: Any) -> object:
+        return host.files_of("lora", lora)
+
+    @classmethod
+    def execute(cls, transformer: Any, lora: str, strength: float, qkv_order: str = "auto") -> io.NodeOutput:
+        progress = host.NodeProgress()
+        changed = with_lora(transformer, host.shelf().find("lora", lora), strength, qkv_order, progress.warn)
+        return io.NodeOutput(changed, ui=progress.ui())
+
+
+NODES = [H3KilnLoRA]
