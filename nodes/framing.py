@@ -5,8 +5,8 @@ from comfy_api.latest import io
 
 from ..engine import masks, sizes
 from ..engine.errors import KilnError
+from .sockets import CATEGORY
 
-CATEGORY = "H3 Kiln"
 SOURCE = "source"
 CropType = io.Custom("H3KILN_CROP")
 
@@ -33,7 +33,8 @@ class H3KilnSize(io.ComfyNode):
                 ),
                 io.Image.Input("image", optional=True, tooltip="The picture whose ratio 'source' follows."),
             ],
-            outputs=[io.Int.Output(display_name="width"), io.Int.Output(display_name="height")],
+            outputs=[io.Int.Output(display_name=side, tooltip="A multiple of 32.") for side in ("width", "height")],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -73,9 +74,10 @@ class H3KilnCrop(io.ComfyNode):
                 ),
             ],
             outputs=[
-                io.Image.Output(tooltip="The cut-out, for Encode's image_1."),
+                io.Image.Output(display_name="image", tooltip="The cut-out, for Encode's image_1."),
                 CropType.Output(display_name="crop", tooltip="Where it came from, for Stitch."),
             ],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -111,7 +113,11 @@ class H3KilnStitch(io.ComfyNode):
                     tooltip="Undo the edit's colour drift, as measured on the unmasked part of the cut-out.",
                 ),
             ],
-            outputs=[io.Image.Output(tooltip="The source, at its own size, with the masked area edited.")],
+            outputs=[
+                io.Image.Output(
+                    display_name="image", tooltip="The source, at its own size, with the masked area edited."
+                )
+            ],
         )
 
     @classmethod

@@ -1,0 +1,57 @@
+"""Templates cut down to the miniature: its name for the model, small canvases, and small photographs."""
+
+import json
+
+from install import ROOT
+from PIL import Image
+from skimage import data
+
+TEMPLATES = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
+PHOTO_SIZE = (226, 150)
+MASK = (60, 40, 130, 110)
+# What each template saves once it is cut down. expand_prompt needs a language model, so it is only validated.
+SIZES = {
+    "batch": [(320, 224)] * 4,
+    "edit": [PHOTO_SIZE],
+    "masked_edit": [PHOTO_SIZE],
+    "miniature_demo": [(256, 256)],
+    "second_pass": [(288, 224), (576, 448)],
+    "several_references": [PHOTO_SIZE],
+    "text_to_image": [(256, 256)],
+}
+
+
+def read(name):
+    return json.loads((ROOT / "workflows" / f"{name}.json").read_text())
+
+
+def photo():
+    """Chelsea, with a hole in her alpha as ComfyUI's mask editor leaves one."""
+    picture = Image.fromarray(data.chelsea()).resize(PHOTO_SIZE)
+    alpha = Image.new("L", PHOTO_SIZE, 255)
+    alpha.paste(0, MASK)
+    picture.putalpha(alpha)
+    return picture
+
+
+def changes(graph, comfy):
+    """(node id, input, value) for an API graph."""
+    smaller = {
+        "model": lambda _: "miniature",
+        "min_canvas": lambda _: 32,
+        "megapixels": lambda value: value / 64,
+        "short_edge": lambda value: value // 8,
+        "image": lambda _: comfy.upload(photo(), "template-photo.png"),
+    }
+    return [
+        (node, name, smaller[name](value))
+        for node in graph
+        for name, value in graph[node]["inputs"].items()
+        if name in smaller and not isinstance(value, list)
+    ]
+
+
+def shrink(graph, comfy):
+    for node, name, value in changes(graph, comfy):
+        graph[node]["inputs"][name] = value
+    return graph
