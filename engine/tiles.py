@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ import torch.nn.functional as F
 TILE, OVERLAP = 256, 64  # the decoder's positions are relative to its tile, so these cannot be tuned
 BATCH = 8  # fixed, since rounding depends on a matmul's row count
 Linear = Callable[..., torch.Tensor]
+# Given a way to make batch i and every batch's shape, it yields them in order. Other workers may make some.
+Share = Callable[[Callable[[int], torch.Tensor], Sequence[tuple[int, ...]]], Iterator[torch.Tensor]]
 
 
 def count(height: int, width: int) -> int:
@@ -34,7 +36,9 @@ def ramps(vae: Any, length: int) -> list[tuple[int, torch.Tensor]]:
     return [(start, weight / total[start : start + len(weight)]) for start, weight in zip(starts, weights, strict=True)]
 
 
-def decode(vae: Any, z: torch.Tensor, linear: Linear, tick: Callable[[int], None]) -> torch.Tensor:
+def decode(
+    vae: Any, z: torch.Tensor, linear: Linear, tick: Callable[[int], None], share: Share | None = None
+) -> torch.Tensor:
     """[1, 3, height, width] in fp32, in the VAE's own normalisation."""
     step = vae.spatial_compression_ratio
     image = torch.zeros(1, vae.decoder.out_channels, z.shape[2] * step, z.shape[3] * step, device=z.device)
@@ -46,10 +50,16 @@ def decode(vae: Any, z: torch.Tensor, linear: Linear, tick: Callable[[int], None
     head = vae.decoder.proj_out
     head.forward = _bound(head, linear)
     z = vae.post_quant_conv(z)
-    for first in range(0, len(places), BATCH):
-        batch = places[first : first + BATCH]
-        crops = [z[..., y // step : (y + height) // step, x // step : (x + width) // step] for (y, _), (x, _) in batch]
-        for tile, ((y, down), (x, across)) in zip(vae.decoder(torch.cat(crops)), batch, strict=True):
+    batches = [places[first : first + BATCH] for first in range(0, len(places), BATCH)]
+
+    def make(index: int) -> torch.Tensor:
+        corners = [(y // step, x // step) for (y, _), (x, _) in batches[index]]
+        return vae.decoder(torch.cat([z[..., y : y + height // step, x : x + width // step] for y, x in corners]))
+
+    shapes = [(len(batch), image.shape[1], height, width) for batch in batches]
+    decoded = share(make, shapes) if share else map(make, range(len(batches)))
+    for batch in batches:
+        for tile, ((y, down), (x, across)) in zip(next(decoded), batch, strict=True):
             image[0, :, y : y + height, x : x + width].addcmul_(tile, torch.outer(down, across))
         tick(len(batch))
     return image

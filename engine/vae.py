@@ -85,7 +85,7 @@ def _flat_conv(conv: Any) -> Call:
 
 
 def encode(config: Config, tensors: Tensors, pixels: torch.Tensor, fast: bool, progress: Progress) -> torch.Tensor:
-    """Moments on the CPU, from [height, width, 3] uint8. Like stock, it leaves out a rim narrower than a latent pixel."""
+    """Moments on the CPU, from [height, width, 3] uint8. Like stock, it drops a rim narrower than a latent pixel."""
     vae, device, step = _module(config, tensors), tensors["quant_conv.weight"].device, ratio(config)
     if fast:
         convs = {name: m for name, m in vae.encoder.named_modules() if isinstance(m, torch.nn.Conv3d)}
@@ -100,14 +100,19 @@ def encode(config: Config, tensors: Tensors, pixels: torch.Tensor, fast: bool, p
 
 
 def decode(
-    config: Config, tensors: Tensors, latent: torch.Tensor, kernels: Kernels | None, progress: Progress
+    config: Config,
+    tensors: Tensors,
+    latent: torch.Tensor,
+    kernels: Kernels | None,
+    progress: Progress,
+    share: tiles.Share | None = None,
 ) -> torch.Tensor:
     """[height, width, 3] uint8 on the CPU, from one normalised latent, [1, channels, height, width]."""
     vae, device = _module(config, tensors), tensors["post_quant_conv.weight"].device
     z = latent.to(device) * _channels(config["latents_std"], device) + _channels(config["latents_mean"], device)
     tick = _ticker("decoding", tiles.count(*(side * ratio(config) for side in z.shape[2:])), device, progress)
     if kernels:
-        image = tiles.decode(vae, z.bfloat16(), kernels.linear, tick)
+        image = tiles.decode(vae, z.bfloat16(), kernels.linear, tick, share)
     else:
         vae.decoder.register_forward_hook(lambda *_: tick(1))
         image = vae.decode(z, return_dict=False)[0].float()

@@ -11,7 +11,7 @@ from ..engine.errors import KilnError
 from ..engine.pictures import MAX_PICTURES, MAX_SHORT_EDGE, Picture, to_images
 from ..engine.prompt import MAX_TOKENS
 from . import host, preflight
-from .sockets import CATEGORY, ConditioningType, EncoderType, ReferenceType
+from .sockets import CATEGORY, ClusterType, ConditioningType, EncoderType, ReferenceType
 
 SOCKETS = [f"image_{number}" for number in range(1, MAX_PICTURES + 1)]
 
@@ -79,6 +79,9 @@ class H3KilnEncode(io.ComfyNode):
                     tooltip="Against the harsh texture of text-only pictures: the first two steps also see a blank "
                     "picture. It does not apply when there are references.",
                 ),
+                ClusterType.Input(
+                    "cluster", optional=True, tooltip="From H3 Kiln Cluster, to keep the encoder on its first worker."
+                ),
             ],
             outputs=[ConditioningType.Output(display_name="conditioning", tooltip="For the H3 Kiln Sampler.")],
             hidden=[io.Hidden.prompt],
@@ -86,15 +89,21 @@ class H3KilnEncode(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, encoder: Any, prompt: str, images: Mapping[str, Any] | None = None, soft_start: bool = False
+        cls,
+        encoder: Any,
+        prompt: str,
+        images: Mapping[str, Any] | None = None,
+        soft_start: bool = False,
+        cluster: Any = None,
     ) -> io.NodeOutput:
         progress = host.NodeProgress()
         from ..loaders.encoding import Encoding
 
         preflight.check_sockets(cls.hidden.prompt, SOCKETS)
-        encoding = Encoding(encoder, prompt, _pictures(images or {}), soft_start, progress)
+        work = encoder, prompt, _pictures(images or {}), soft_start
+        encoding = Encoding(*work, progress)
         preflight.check_samplers(cls.hidden.prompt, encoding.outline)
-        conditioning = encoding(host.device())
+        conditioning = cluster.group().encode(*work, progress) if cluster else encoding(host.device())
         return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
 
 

@@ -1,6 +1,6 @@
 from comfy_api.latest import ComfyExtension, io
 
-from . import encode, framing, loaders, lora, sampler, saved, status
+from . import cluster, encode, framing, loaders, lora, sampler, saved, status
 
 
 class KilnExtension(ComfyExtension):
@@ -8,4 +8,8 @@ class KilnExtension(ComfyExtension):
         status.add_route()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [node for module in (loaders, lora, encode, sampler, framing, saved, status) for node in module.NODES]
+        return [
+            node
+            for module in (loaders, lora, encode, sampler, framing, saved, status, cluster)
+            for node in module.NODES
+        ]

@@ -6,7 +6,7 @@ from ..engine.conditioning import Conditioning
 from ..engine.kernels import ATTENTIONS
 from ..engine.request import KERNELS, MAX_BATCH, MAX_SIDE, MIN_CANVAS_RANGE, SEEDS, Request
 from . import host
-from .sockets import CATEGORY, ConditioningType, TransformerType
+from .sockets import CATEGORY, ClusterType, ConditioningType, TransformerType
 from .vae import handle_of
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ class H3KilnSampler(io.ComfyNode):
                     advanced=True,
                     tooltip="exact is the fastest exact attention. The others are quantised and lossy, and need a GPU.",
                 ),
+                ClusterType.Input("cluster", optional=True, tooltip="From H3 Kiln Cluster, to use several GPUs."),
             ],
             outputs=[
                 io.Image.Output(display_name="image", tooltip="The pictures, at the width and height asked for."),
@@ -88,11 +89,14 @@ class H3KilnSampler(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, transformer: Any, vae: Any, conditioning: Conditioning, **settings: Any) -> io.NodeOutput:
+    def execute(
+        cls, transformer: Any, vae: Any, conditioning: Conditioning, cluster: Any = None, **settings: Any
+    ) -> io.NodeOutput:
         progress = host.NodeProgress()
         from ..loaders.pipeline import generate
 
-        result = generate(transformer, handle_of(vae), conditioning, Request(**settings), host.device(), progress)
+        work = transformer, handle_of(vae), conditioning, Request(**settings)
+        result = cluster.group().sample(*work, progress) if cluster else generate(*work, host.device(), progress)
         return io.NodeOutput(
             host.to_image(result.pixels), {"samples": result.latents}, ui=progress.ui(_summary(result))
         )

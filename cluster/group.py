@@ -1,0 +1,217 @@
+"""Workers that make pictures together. They start on first use, and keep their weights until `close`."""
+
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+
+from ..engine.conditioning import Conditioning
+from ..engine.errors import KilnError, NoRoomError
+from ..engine.kernels import Kernels
+from ..engine.pictures import Picture
+from ..engine.progress import Progress
+from ..engine.request import Request
+from ..loaders import budget, pipeline, working
+from ..loaders.encoding import Encoding
+from ..loaders.handles import EncoderHandle, TransformerHandle, VaeHandle
+from ..loaders.job import Job, Outline
+from ..loaders.ledger import Stage
+from . import options, sameness, wire
+from .crew import Crew
+from .link import require_ray
+from .wire import Plain
+
+CPU = torch.device("cpu")
+
+
+class Group:
+    """Without `address` it starts a Ray of its own. Without `workers` it takes every GPU, or else one worker a host.
+
+    `mode` is split (all workers share each picture), spread (each picture goes to one), or auto (split a lone picture).
+    """
+
+    def __init__(self, workers: int | None = None, address: str | None = None, mode: str = "auto") -> None:
+        options.check(workers, address, mode)
+        require_ray()
+        self.workers, self.address, self.mode = workers, address, mode
+        self._crew: Crew | None = None
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the workers. A later run starts them again."""
+        crew, self._crew = self._crew, None
+        if crew:
+            crew.link.close()
+
+    @property
+    def running(self) -> bool:
+        return self._crew is not None and self._crew.link.close.alive
+
+    @contextlib.contextmanager
+    def _ready(self, progress: Progress) -> Iterator[Crew]:
+        options.timeout()  # a bad setting is refused before anything starts
+        with self._lock:
+            if self._crew is None or not self._crew.answers(progress):
+                self.close()
+                self._crew = Crew(self.workers, self.address, progress)
+            yield self._crew
+
+    def status(self) -> list[dict[str, Any]]:
+        """Each worker's place, memory cap, models held and bytes sent to the others. It starts them if need be."""
+        with self._ready(Progress()) as crew:
+            found = crew.on_all("status", {}, Progress())
+            return [
+                {"ip": member.ip, "pid": member.pid, "device": member.device, **status}
+                for member, status in zip(crew.members, found, strict=True)
+            ]
+
+    def generate(
+        self,
+        encoder: EncoderHandle,
+        transformer: TransformerHandle,
+        vae: VaeHandle,
+        prompts: Sequence[str],
+        pictures: Sequence[Picture],
+        soft_start: bool,
+        request: Request,
+        progress: Progress,
+    ) -> list[torch.Tensor]:
+        """[batch, height, width, 3] uint8 for each prompt. Every prompt gets the request's seeds."""
+        outlines = [Encoding(encoder, prompt, pictures, soft_start, progress).outline for prompt in prompts]
+        if not outlines:
+            return []
+        jobs = self._jobs(transformer, vae, outlines, request)
+        with self._ready(progress) as crew:
+            split = self._check(crew, jobs, progress)
+            conditionings = self._encode(crew, encoder, prompts, pictures, soft_start, progress)
+            return [result.pixels for result in self._sample(crew, jobs, conditionings, split, progress)]
+
+    def encode(
+        self, encoder: EncoderHandle, prompt: str, pictures: Sequence[Picture], soft_start: bool, progress: Progress
+    ) -> Conditioning:
+        """Make an `Encoding` first: that checks the input at once, and gives the warnings about it."""
+        with self._ready(progress) as crew:
+            return self._encode(crew, encoder, [prompt], pictures, soft_start, progress)[0]
+
+    def sample(
+        self,
+        transformer: TransformerHandle,
+        vae: VaeHandle,
+        conditioning: Conditioning,
+        request: Request,
+        progress: Progress,
+    ) -> pipeline.Result:
+        jobs = self._jobs(transformer, vae, [Outline.of(conditioning)], request)
+        with self._ready(progress) as crew:
+            return self._sample(crew, jobs, [conditioning], self._check(crew, jobs, progress), progress)[0]
+
+    def _jobs(
+        self, transformer: TransformerHandle, vae: VaeHandle, outlines: Sequence[Outline], request: Request
+    ) -> list[Job]:
+        jobs = [Job(transformer, vae, outline, request, CPU) for outline in outlines]
+        if self.mode == "split" and (obstacle := _obstacle(jobs[0], self.workers or 2)):
+            raise KilnError(f"This picture cannot be split: {obstacle}. Set the cluster's mode to auto or spread.")
+        needed = working.results(jobs[0].size, request.batch_size * len(jobs))
+        if needed > (room := budget.budget(CPU, capped=False).device):
+            raise NoRoomError(
+                f"The pictures need {budget.gigabytes(needed)} on this machine, and {budget.gigabytes(room)} is "
+                "available. Ask for fewer or smaller ones."
+            )
+        return jobs
+
+    def _check(self, crew: Crew, jobs: Sequence[Job], progress: Progress) -> bool:
+        """Whether to split. Each worker first checks its files and its memory against the largest job."""
+        count, pictures = len(crew.members), len(jobs) * jobs[0].request.batch_size
+        split = count > 1 and (self.mode == "split" or (self.mode == "auto" and pictures == 1))
+        if split and (obstacle := _obstacle(jobs[0], count)):
+            if self.mode == "split":
+                raise KilnError(f"This picture cannot be split: {obstacle}. Set the cluster's mode to auto or spread.")
+            progress.inform(f"One worker makes this picture, since {obstacle}.")
+            split = False
+        largest = max(jobs, key=lambda job: job.tokens)
+        asked = {"job": _plain(largest, largest.request if split else _single(largest.request, 0))}
+        arguments = asked | {"outline": dataclasses.asdict(largest.outline)}
+        if split:
+            crew.on_all("check", arguments, progress)
+        else:
+            list(crew.spread("check", [arguments] * count, progress))
+        places = ", ".join(f"{member.device} at {member.ip}" for member in crew.alive)
+        progress.inform(f"{'Split' if split else 'Spread'} over {len(crew.alive)}: {places}")
+        return split
+
+    @staticmethod
+    def _encode(
+        crew: Crew,
+        encoder: EncoderHandle,
+        prompts: Sequence[str],
+        pictures: Sequence[Picture],
+        soft_start: bool,
+        progress: Progress,
+    ) -> list[Conditioning]:
+        """On the first worker alone, so that no other needs the encoder's memory or its files."""
+        common = {"encoder": sameness.describe(encoder), "soft_start": soft_start}
+        common["pictures"] = [wire.from_picture(picture) for picture in pictures]
+        found: dict[int, Conditioning] = {}
+        for index, plain in crew.spread("encode", [common | {"prompt": text} for text in prompts], progress, width=1):
+            conditioning = wire.to_conditioning(plain)
+            # Every prompt has the same references, and one copy of them is enough.
+            found[index] = dataclasses.replace(conditioning, references=found.get(0, conditioning).references)
+        return [found[index] for index in range(len(prompts))]
+
+    @staticmethod
+    def _sample(
+        crew: Crew, jobs: Sequence[Job], conditionings: Sequence[Conditioning], split: bool, progress: Progress
+    ) -> list[pipeline.Result]:
+        first, request = jobs[0], jobs[0].request
+        asked = {"job": _plain(first, request), "outline": dataclasses.asdict(first.outline)}
+        chosen = dict(crew.spread("choose", [asked], progress))[0]
+        kernels = chosen["kernels"] and Kernels(**chosen["kernels"])
+        requests = [request] if split else [_single(request, seed) for seed in request.seeds]
+        plain = [_plain(first, each) for each in requests]
+        tasks = [
+            {"job": job, "conditioning": wire.from_conditioning(conditioning), "split": split, **chosen}
+            for conditioning in conditionings
+            for job in plain
+        ]
+        if split:
+            made = {index: crew.on_all("picture", task, progress)[0] for index, task in enumerate(tasks)}
+        else:
+            made = dict(crew.spread("picture", tasks, progress))
+        results = []
+        for number, job in enumerate(jobs):
+            parts = [made.pop(number * len(requests) + index) for index in range(len(requests))]
+            pixels, latents = (torch.cat([part[name] for part in parts]) for name in ("pixels", "latents"))
+            stages = [Stage(**stage) for part in parts for stage in part["stages"]]
+            results.append(dataclasses.replace(pipeline.finish(job, pixels, latents, kernels), stages=stages))
+        return results
+
+
+def _single(request: Request, seed: int) -> Request:
+    return dataclasses.replace(request, seed=seed, batch_size=1)
+
+
+def _plain(job: Job, request: Request) -> Plain:
+    models = {"transformer": sameness.describe(job.transformer), "vae": sameness.describe(job.vae)}
+    return models | {"request": dataclasses.asdict(request)}
+
+
+def _obstacle(job: Job, workers: int) -> str | None:
+    """Why that many workers cannot share this picture."""
+    heads = job.transformer.config.num_attention_heads
+    if not job.fast:
+        return "kernels=reference gives diffusers' bytes only on one device"
+    if heads < workers:
+        return f"the model has {heads} attention heads for {workers} workers"
+    if math.prod(side // job.multiple for side in job.canvas) < workers:
+        return f"its canvas has fewer tokens than there are workers ({workers})"
+    return None

@@ -1,0 +1,133 @@
+"""What a worker can be asked to do. Arguments and results are plain; see wire.py."""
+
+import dataclasses
+import datetime
+import functools
+import os
+import socket
+from collections.abc import Mapping, Sequence
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from ..engine import vae as autoencoder
+from ..engine.kernels import Kernels
+from ..engine.progress import Progress
+from ..engine.request import Request
+from ..engine.tiles import Share
+from ..loaders import budget, forecast, pipeline, settings
+from ..loaders.cache import CACHE
+from ..loaders.encoding import Encoding
+from ..loaders.job import Job, Outline
+from ..loaders.kernel_choices import choose_kernels
+from . import sameness, wire
+from .peers import Peers
+from .ulysses import SplitBlocks
+from .wire import Plain
+
+# A worker may wait long for another to load. Hangs are found by the group, which can tell whose they are.
+COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
+
+
+class Quiet(Progress):
+    def warn(self, text: str) -> None:
+        """It has been given already."""
+
+
+class Tasks:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.peers = Peers(0, 1, self.device)
+        self._store: dist.Store | None = None
+
+    def software(self, progress: Progress) -> Plain:
+        return sameness.software()
+
+    def settle(
+        self, progress: Progress, gpu: bool, ip: str, neighbours: int, cores: int, defaults: Mapping[str, str]
+    ) -> Plain:
+        """Take a share of a host that has `neighbours` workers in all."""
+        for name, value in defaults.items():
+            os.environ.setdefault(name, value)
+        self.device = torch.device("cuda", 0) if gpu else torch.device("cpu")
+        torch.set_num_threads(max(1, min(cores, psutil.cpu_count(logical=False) or cores) // neighbours))
+        cap = settings.memory_cap()
+        if cap is None and neighbours > 1 and budget.is_unified(self.device):
+            readings = budget.read_memory(self.device)
+            cap = readings.host_total - budget.host_reserve(readings)
+        if cap is not None:
+            os.environ["H3_KILN_MEMORY_GB"] = repr(cap / neighbours / 1e9)
+        # Left alone, gloo goes by the host's name, which often stands for loopback or for the slow network.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == ip for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        return {"device": torch.cuda.get_device_name(self.device) if gpu else "CPU"}
+
+    def host(self, progress: Progress, ip: str, size: int) -> Plain:
+        """Open the place where the workers meet, on Ray's address only. torch would listen on all."""
+        listener = socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(ip, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return {"port": port}
+
+    def join(self, progress: Progress, ip: str, port: int, rank: int, size: int) -> Plain:
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        store = self._store or dist.TCPStore(ip, port, size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+        self.peers = Peers(rank, size, self.device)
+        return {}
+
+    def status(self, progress: Progress) -> Plain:
+        return {"models": CACHE.describe(), "memory_cap_bytes": settings.memory_cap(), "sent_bytes": self.peers.sent}
+
+    def encode(
+        self, progress: Progress, encoder: Plain, prompt: str, pictures: Sequence[Plain], soft_start: bool
+    ) -> Plain:
+        encoding = Encoding(sameness.reopen(encoder), prompt, [*map(wire.to_picture, pictures)], soft_start, Quiet())
+        encoding.progress = progress
+        return wire.from_conditioning(encoding(self.device))
+
+    def _job(self, job: Plain, outline: Outline) -> Job:
+        transformer, vae = sameness.reopen(job["transformer"]), sameness.reopen(job["vae"])
+        return Job(transformer, vae, outline, Request(**job["request"]), self.device)
+
+    def check(self, progress: Progress, job: Plain, outline: Plain) -> Plain:
+        self._job(job, wire.to_outline(outline)).check()
+        return {}
+
+    def choose(self, progress: Progress, job: Plain, outline: Plain) -> Plain:
+        opened = self._job(job, wire.to_outline(outline))
+        kernels = pipeline.kernels_for(opened, progress)
+        progress.inform(f"On one worker: {forecast.describe(opened, kernels)}")
+        return {"kernels": kernels and dataclasses.asdict(kernels)}
+
+    def _kernels(self, job: Job, chosen: Plain | None, progress: Progress) -> Kernels | None:
+        """Another worker's choice, checked on this one's device."""
+        if chosen is None:
+            return None
+        wanted, config = Kernels(**chosen), job.transformer.config
+        return choose_kernels(self.device, config, wanted.precision, wanted.attention, progress, wanted.describe())
+
+    def _decode(
+        self, job: Job, latents: torch.Tensor, kernels: Kernels | None, progress: Progress, share: Share | None
+    ) -> torch.Tensor:
+        with CACHE.hold(job.decoding(), self.device, progress) as weights:
+            decode = functools.partial(autoencoder.decode, job.vae.config, weights.get("decoder"))
+            pictures = (decode(latent[None, :, 0], kernels, progress, share) for latent in latents)
+            return torch.stack([pipeline.resize(picture, job.size) for picture in pictures])
+
+    def picture(
+        self, progress: Progress, job: Plain, conditioning: Plain, kernels: Plain | None, split: bool = False
+    ) -> Plain:
+        read = wire.to_conditioning(conditioning)
+        opened = self._job(job, Outline.of(read))
+        chosen = self._kernels(opened, kernels, progress)
+        runner = (
+            functools.partial(SplitBlocks, opened.transformer.config, chosen, self.peers) if split and chosen else None
+        )
+        latents = pipeline.sample(opened, read, chosen, progress, runner)
+        pixels = self._decode(opened, latents, chosen, progress, self.peers.share if split else None)
+        stages = [dataclasses.asdict(stage) for stage in pipeline.finish(opened, pixels, latents, chosen).stages]
+        return {} if split and self.peers.rank else {"pixels": pixels, "latents": latents, "stages": stages}
