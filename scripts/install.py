@@ -116,7 +116,7 @@ def install(comfyui: Path, extras: str = "") -> None:
     stamp = VENV / "h3-kiln.installed"
     if stamp.exists() and stamp.read_text() in (wanted + extras, wanted + "[cluster,dev]"):
         return
-    say("Installing the libraries. The first time, that is about 7 GB.")
+    say("Checking the libraries" if has("torch") else "Installing the libraries, about 7 GB")
     stamp.unlink(missing_ok=True)
     if not has("torch"):
         pip("install", *TORCH)
