@@ -166,7 +166,7 @@ def working_bytes(config: TransformerConfig, rows: int, kernels: Kernels) -> int
         qkv + 2 * rows * inner + scratch,
         2 * (rows + chunk) * inner + project(hidden, inner),
         2 * chunk * hidden + project(2 * ffn, hidden),
-        (2 * width + 2 + 4 * fuses * (kernels.precision == "fp8")) * chunk * ffn,
+        (2 * width + 2 + fuses) * chunk * ffn,
         folded + 2 * chunk * ffn + project(hidden, ffn),
     )
     widest = max(hidden, inner, ffn)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from .quantised import FP8, FP8_MAX, INT8_MAX, TINY, peak
+from .quantised import FP8, FP8_MAX, INT8_MAX, TINY
 
 Tensor = torch.Tensor
 Heads = tuple[Tensor, ...]  # q, k and v, each [rows, heads, dim]
@@ -55,9 +55,10 @@ def _wide(x: Scaled) -> Tensor:
 
 def _quantise(x: Tensor, to: str | None) -> Scaled:
     """One scale a row, so a row's result does not depend on its chunk."""
+    x = x.bfloat16()  # a compiled kernel parks x in memory while it finds the scale
     if to is None:
-        return Scaled(x.bfloat16())
-    scale = (peak(x, -1) / (FP8_MAX if to == "fp8" else INT8_MAX)).clamp(min=TINY)
+        return Scaled(x)
+    scale = (x.abs().amax(-1, keepdim=True).float() / (FP8_MAX if to == "fp8" else INT8_MAX)).clamp(min=TINY)
     x = x.float() * scale.reciprocal()
     return Scaled(x.clamp_(-FP8_MAX, FP8_MAX).to(FP8) if to == "fp8" else x.round_().to(torch.int8), scale)
 
@@ -158,21 +159,24 @@ class Kitchen(Eager):
         return into or parts
 
 
-def _unit(x: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-
-
 def _modulate(x: Tensor, kinds: Tensor, modulation: Tensor, norm: Tensor, eps: float, to: str | None) -> Scaled:
     shift, scale = modulation[:, 0][kinds].float(), modulation[:, 1][kinds].float()
-    return _quantise(_unit(x.float(), eps) * norm * (1 + scale) + shift, to)
+    return _quantise(x * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps) * norm * (1 + scale) + shift, to)
 
 
 def _heads(qkv: Scaled, rotary: Heads, into: Heads, norms: Heads, half: int, eps: float) -> None:
-    parts = _wide(qkv).unflatten(1, (3, *into[0].shape[1:])).unbind(1)
-    for i in range(2):
-        normed = _unit(parts[i], eps) * norms[i]
-        into[i].copy_(normed * rotary[0] + _partners(normed, half) * rotary[1])
-    into[2].copy_(parts[2])
+    # Each use starts again from the matmul's own result. The compiler would store a shared fp32 value in full.
+    shape = (3, *into[0].shape[1:])
+    rows = 1.0 if qkv.rows is None else qkv.rows[..., None]
+    for i, part in enumerate(qkv.values.unflatten(1, shape).unbind(1)):
+        columns = 1.0 if qkv.columns is None else qkv.columns.view(shape)[i]
+        if i == 2:
+            into[i].copy_(part.float() * columns * rows)
+            continue
+        size = torch.rsqrt((part.float() * columns * rows).square().mean(-1, keepdim=True) + eps) * rows
+        gain = norms[i].float() * columns
+        turned = _partners(part, half).float() * _partners(gain, half) * rotary[1]
+        into[i].copy_((part.float() * gain * rotary[0] + turned) * size)
 
 
 def _swiglu(up: Scaled, gate_first: bool, to: str | None) -> Scaled:
