@@ -177,7 +177,7 @@ def check(plan: Plan) -> None:
 
 
 def fetch(plan: Plan) -> None:
-    """A file gets its name only once its checksum is right. Files that are there already are checked, never replaced."""
+    """A file gets its name only once its checksum is right. Files already there are checked, never replaced."""
     check(plan)
     with _explained(plan.repository):
         for item in _small_first(plan.items):

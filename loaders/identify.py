@@ -52,7 +52,7 @@ def _encoder(tensors: Catalogue) -> Known | None:
         return Known("one shard of a text encoder", _FOLDER)
     if len(layers) < 50:
         return Known(
-            f"a Qwen3 encoder of {len(layers)} layers, such as P-H3-Image's, or a first shard; this model reads layer 50",
+            f"a Qwen3 encoder of {len(layers)} layers, such as P-H3-Image's, or a first shard, and 50 are needed",
             "Use one of Comfy-Org's qwen3vl_32b_minimax_h3 files, or the official checkpoint's folder.",
         )
     return Known("a Qwen3-VL text encoder", "Choose it in the encoder loader.", "encoder")

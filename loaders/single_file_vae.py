@@ -50,7 +50,7 @@ def handle(location: Location, header: Header) -> VaeHandle:
     layers = Layers.of(header, _hub_name)
     config, tensors = _config(layers), _in_hub_order(layers.tensors)
     # Comfy-Org's file has neither, but a VAE that ComfyUI saved has both.
-    stored = {name: tensors.pop(name) for name in ("latents_mean", "latents_std") if name in tensors}
+    stored: Catalogue = {name: tensors.pop(name) for name in ("latents_mean", "latents_std") if name in tensors}
     config |= {name: values.flatten().tolist() for name, values in read(stored, torch.device("cpu")).items()}
     return vae_handle(location, config, tensors, [header.file])
 
@@ -74,7 +74,7 @@ def _config(layers: Layers) -> dict[str, Any]:
 
 def _in_hub_order(stored: Catalogue) -> Catalogue:
     """Unlike the transformer's, this qkv has q, k and v head by head. Its halves are [gate; value]."""
-    tensors = {}
+    tensors: Catalogue = {}
     for name, entry in stored.items():
         if ".to_qkv." in name and entry.shape[0] % (3 * _HEAD_DIM) == 0:
             runs = [entry.rows(start, start + _HEAD_DIM) for start in range(0, entry.shape[0], _HEAD_DIM)]

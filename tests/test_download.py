@@ -53,8 +53,8 @@ SINGLES = [
 def hub(monkeypatch, tmp_path):
     singles = {name: random.Random(name).randbytes(SIZE) for name in SINGLES}
     server = Hub({OFFICIAL: dict(FILES), download.COMFY_ORG: singles})
-    settings = dict(ENDPOINT=server.url, HF_HUB_OFFLINE=False, HF_HUB_CACHE=str(tmp_path / "hub"))
-    settings |= dict(HF_HUB_DISABLE_IMPLICIT_TOKEN=True, HF_HUB_DISABLE_TELEMETRY=True, DOWNLOAD_CHUNK_SIZE=1000)
+    settings = {"ENDPOINT": server.url, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    settings |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True, "DOWNLOAD_CHUNK_SIZE": 1000}
     # huggingface_hub makes this from the endpoint when it is imported.
     settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
     for name, value in settings.items():
