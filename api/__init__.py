@@ -1,0 +1,1 @@
+"""The Python class, the command line and the HTTP handlers."""
