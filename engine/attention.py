@@ -28,13 +28,13 @@ def exact(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if backend in BACKENDS and len(k) > 1:
         with sdpa_kernel(BACKENDS[backend]):
             return _sdpa(q, k, v)
-    # A head at a time: "widened" copies little, and "sliced" bounds the scores on a device that holds them all (MPS).
-    dtype, step = (q.dtype, SLICED_ROWS) if backend == "sliced" else (torch.float32, max(1, len(q)))
+    # In slices, so that widening copies little and the scores stay bounded on a device that holds them whole (MPS).
+    dtype = q.dtype if backend == "sliced" else torch.float32
     result = q.new_empty(q.shape)
     for head in range(q.shape[1]):
         keys, values = (part[:, head, None].to(dtype).contiguous() for part in (k, v))
-        for start in range(0, len(q), step):
-            place = slice(start, start + step), slice(head, head + 1)
+        for start in range(0, len(q), SLICED_ROWS):
+            place = slice(start, start + SLICED_ROWS), slice(head, head + 1)
             result[place] = _sdpa(q[place].to(dtype).contiguous(), keys, values)
     return result
 

@@ -157,7 +157,7 @@ def working_bytes(config: TransformerConfig, rows: int, kernels: Kernels) -> int
     qkv = 6 * rows * inner
     width = 4 if fuses and kernels.matmul == "torch" and kernels.precision != "fp8" else 2
     copied = qkv if rows > CHUNK_ROWS or fuses else 0
-    scores = {"sliced": 10 * min(rows, SLICED_ROWS) * rows}.get(kernels.sdpa, 0)
+    scores = 10 * min(rows, SLICED_ROWS) * rows if kernels.device == "mps" else 0
     # Lossy attention keeps 8-bit copies of q, k and v, and a centred k.
     scratch = scores + 20 * rows * dim + 4 * rows * config.num_attention_heads + (kernels.attention != "exact") * qkv
     folded = 4 * chunk * ffn if kernels.matmul == "kitchen" else 0
@@ -173,4 +173,5 @@ def working_bytes(config: TransformerConfig, rows: int, kernels: Kernels) -> int
     tile = 16 * min(chunk * widest, max(widest, tile_elements(kernels.device)))
     # Attention and matmuls on a CPU have buffers for each thread; cuBLAS and cuDNN have workspaces.
     library = torch.get_num_threads() * min(4 << 20, 8192 * (rows + widest)) if kernels.device == "cpu" else 96 << 20
-    return max(stages) + tile + library + 4 * rows * dim
+    kept = min(128 << 20, 2 * hidden * ffn) if kernels.device == "cpu" else 0  # freed slices that malloc holds on to
+    return max(stages) + tile + library + kept + 4 * rows * dim

@@ -194,13 +194,13 @@ class Trial:
         try:
             run = work(kernels)
             first = run()
-            error, repeats = relative_error(first, expected), torch.equal(first, run())
+            off, repeats = relative_error(first, expected), torch.equal(first, run())
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compilers and extensions raise every kind
             return f"it raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-        if error > tolerance:
-            return f"it differs from the plain one by {error:.1%}"
+        if off > tolerance:
+            return f"it differs from the plain one by {off:.1%}"
         return None if repeats else "it does not repeat its own result"
 
     def contest(
