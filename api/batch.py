@@ -10,7 +10,7 @@ import re
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,14 @@ def _content(path: Path) -> str:
         raise KilnError(f"A picture cannot be read ({error}). Check the path.") from error
 
 
+def _is_whole(path: Path) -> bool:
+    """Ours are written in one step, but a copy of the folder may have been cut short."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(-8, os.SEEK_END)
+        return file.read(4) == b"IEND"
+    return False
+
+
 class Batch:
     def __init__(
         self,
@@ -90,7 +98,7 @@ class Batch:
         self.made = self.skipped = self.failed = self.planned = 0
         self._seconds: dict[str, float] = defaultdict(float)
         self._warned: set[str] = set()
-        self._content = functools.cache(_content)
+        self._content: Callable[[Any], str] = functools.cache(_content)
         # A bad option is one error, not one for each line.
         fields.order_from({**defaults, "prompt": "-"}, pictures or [b""], mask, MAX_BATCH, _say)
         for path in (*pictures, *filter(None, [mask])):
@@ -158,7 +166,7 @@ class Batch:
         self.output.mkdir(parents=True, exist_ok=True)
         if not os.access(self.output, os.W_OK):
             raise KilnError(f"{self.output} cannot be written to. Choose another --output.")
-        finished = {path.stem.rpartition("-")[2] for path in self.output.glob("*.png")}
+        finished = {path.stem.rpartition("-")[2] for path in self.output.glob("*.png") if _is_whole(path)}
         tasks, repeats = [], Counter[str]()
         for line in lines:
             try:
@@ -194,7 +202,7 @@ class Batch:
                 file.write(png)
                 file.flush()
                 os.fsync(file.fileno())
-            if not task.path.exists():  # another run of the same list may have been quicker
+            if not _is_whole(task.path):  # another run of the same list may have been quicker
                 draft.replace(task.path)
         finally:
             draft.unlink(missing_ok=True)

@@ -99,6 +99,11 @@ def _parse(text: str) -> Any:
     return json.loads(text, strict=False, object_pairs_hook=_object)
 
 
+def _without_last_commas(text: str) -> str:
+    text = text.removesuffix(",")
+    return text[:-1].rstrip().removesuffix(",") + "}" if text.endswith("}") else text
+
+
 def _json_lines(texts: list[str]) -> Iterator[Line]:
     try:
         whole = _parse("\n".join(texts).strip(_BLANK + "\n"))
@@ -111,7 +116,7 @@ def _json_lines(texts: list[str]) -> Iterator[Line]:
         return
     for number, text in _records(texts):
         try:
-            yield _line(number, _parse(text.removesuffix(",")))
+            yield _line(number, _parse(_without_last_commas(text)))
         except (ValueError, RecursionError) as error:
             why = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             yield Line(number, problem=f'It is not valid JSON ({why}). Write it like {{"prompt": "a red circle"}}.')
@@ -130,7 +135,7 @@ def _records(texts: list[str]) -> Iterator[tuple[int, str]]:
                 if texts[index - 1].startswith(f"{indent}}}"):
                     break
             text = "\n".join(texts[start:index]).strip(_BLANK + "\n")
-        if text not in ("", "[", "]") and not text.startswith(("#", "//")):
+        if text not in ("", "[", "]") and not text.startswith(("#", "//", "```")):
             yield start + 1, text
 
 
@@ -138,6 +143,9 @@ def _line(number: int, value: Any) -> Line:
     fields = {"prompt": value} if isinstance(value, str) else value
     if not isinstance(fields, dict):
         return Line(number, problem=f"It is {value!r:.60}, and not a prompt or an object with one.")
-    if isinstance(prompt := fields.get("prompt"), str) and (_UNDECODED.search(prompt) or "\0" in prompt):
+    prompt = fields.get("prompt")
+    if isinstance(prompt, str) and "\0" in prompt:
+        return Line(number, problem="It holds a NUL character, as damaged or joined files do. Retype the line.")
+    if isinstance(prompt, str) and _UNDECODED.search(prompt):
         return Line(number, problem="It is not UTF-8 text. Save the file as UTF-8, or give --encoding, such as gbk.")
     return Line(number, fields)
