@@ -132,8 +132,7 @@ class Cache:
         return [
             (e, name)
             for e in entries
-            # The tables are last: they are the slowest to make for their size.
-            for name in sorted(reversed(spread(list(e.component.units))), key=lambda name: name == "tables")
+            for name in _eviction_order(e)
             if name in e.resident and not (e is entry and name in wanted)
         ]
 
@@ -224,7 +223,7 @@ class Cache:
             freed, everything = 0, nbytes >= 1e18
             entries = [entry for entry in self._on(device) if not entry.in_use]
             for entry in sorted(entries, key=lambda e: _USEFULNESS[e.component.kind]):
-                for name in reversed(spread(list(entry.component.units))):
+                for name in _eviction_order(entry):
                     if freed < nbytes and name in entry.resident:
                         del entry.resident[name]
                         freed += entry.size([name])
@@ -237,6 +236,11 @@ class Cache:
                 self._publish(used, 0)
             self._entries = {key: e for key, e in self._entries.items() if e.in_use or e.resident or e.staged}
             return freed
+
+
+def _eviction_order(entry: Residency) -> list[str]:
+    """The tables are last: they are the slowest to make for their size."""
+    return sorted(spread(list(entry.component.units))[::-1], key=lambda name: name == "tables")
 
 
 def _pool(device: torch.device) -> str:
@@ -255,8 +259,8 @@ def _refusal(needs: Needs, least: int, room: int, limits: Budget, device: torch.
     text += " under H3_KILN_MEMORY_GB." if limits.device == limits.cap else "."
     for claim in neighbours.others(_pool(device)):
         text += (
-            f" Another H3 Kiln process ({claim.program}, pid {claim.pid}) holds {gigabytes(claim.held + claim.working)}:"
-            " unload its models or stop it."
+            f" Another H3 Kiln process ({claim.program}, pid {claim.pid}) holds "
+            f"{gigabytes(claim.held + claim.working)}: unload its models or stop it."
         )
     remedy = "Raise H3_KILN_MEMORY_GB." if limits.device == limits.cap else "Close other programs to free memory."
     return NoRoomError(" ".join(filter(None, [text, needs.advice(room + results), remedy])))

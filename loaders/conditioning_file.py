@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save as serialise
 
 from ..engine.conditioning import USES, Conditioning, EncoderIdentity, Reference, Segment
 from ..engine.errors import KilnError
@@ -36,9 +35,10 @@ def save(conditioning: Conditioning, path: Path) -> None:
     }
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft, {KEY: json.dumps(facts)})
+        # Not save_file, whose files only their owner can read.
+        draft.write_bytes(serialise({name: t.contiguous() for name, t in tensors.items()}, {KEY: json.dumps(facts)}))
         os.replace(draft, path)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise KilnError(f"{path} could not be written ({error}). Check the folder's free space and rights.") from error
     finally:
         draft.unlink(missing_ok=True)

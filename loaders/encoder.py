@@ -25,7 +25,7 @@ from .find import INDEX, Location
 from .handles import EncoderHandle
 from .header import AGAIN, Catalogue
 from .reader import read
-from .transformer import Markers, leaves
+from .transformer import NONE_STORED, Markers, leaves
 
 TEXT, VISION = "model.language_model.", "model.visual."
 
@@ -93,7 +93,7 @@ def _vision(config: Any, tensors: Tensors) -> Any:
     return revive_buffers(fill(tower, tensors), tensors["pos_embed.weight"].device)
 
 
-def encoder_units(config: Any, tensors: Catalogue, precision: str, stored: Markers = {}) -> dict[str, Unit]:
+def encoder_units(config: Any, tensors: Catalogue, precision: str, stored: Markers = NONE_STORED) -> dict[str, Unit]:
     """`tensors` has the Hub's names. `stored` marks, by module name, the linears that come quantised; an int8
     embedding is known by its weight_scale."""
     if precision == "nf4":

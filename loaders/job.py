@@ -115,7 +115,9 @@ class Job:
                 f"The VAE {self.vae.component.model} has {self.vae.config['latent_channels']} latent channels, but the "
                 f"transformer {name} has {config.in_channels}. Choose the same model in both loaders."
             )
-        stages = [self.sampling(kernels or (Kernels() if self.fast else None)), self.decoding()]
+        sampling = self.sampling(kernels or (Kernels() if self.fast else None))
+        loras = sum(unit.nbytes for lora in self.transformer.adapters for unit in lora.component.units.values())
+        stages = [dataclasses.replace(sampling, working=sampling.working + loras), self.decoding()]
         stages += [vae_needs(self.vae, "encoder", size, self.fast, self.device) for size in self.outline.references]
         for needs in stages:
             CACHE.check(needs, self.device)

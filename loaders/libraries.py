@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import importlib
+import logging
 import sys
+import threading
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
@@ -16,6 +18,7 @@ _NEEDED = {
     "diffusers": ("MiniMaxH3ImageTransformer2DModel", "AutoencoderKLMiniMaxH3Image", "MiniMaxH3ImageBlocks"),
     "bitsandbytes": ("matmul_4bit",),
 }
+_importing = threading.RLock()  # a health check and a prompt may both come first
 
 
 @functools.cache
@@ -34,10 +37,16 @@ def _offline() -> Iterator[None]:
     except Exception as error:
         raise _fault("huggingface_hub", f"fails to import ({error})", "--force-reinstall --no-deps") from error
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    # Its complaints about that would only mislead: it has a kernel of its own.
+    loggers = {log: log.level for log in map(logging.getLogger, ("bitsandbytes.backends.cpu.ops", "kernels"))}
+    for log in loggers:
+        log.setLevel(logging.ERROR)
     try:
         yield
     finally:
         constants.HF_HUB_OFFLINE = before
+        for log, level in loggers.items():
+            log.setLevel(level)
 
 
 def _fault(name: str, what: str, flags: str = "--upgrade") -> KilnError:
@@ -52,7 +61,7 @@ def _import(name: str) -> Any:
     from packaging.version import Version
 
     try:
-        with _offline():
+        with _importing, _offline():
             module = importlib.import_module(name)
             found = getattr(module, "__version__", "0")
             if Version(found).release < Version(LOWEST[name]).release:
@@ -77,17 +86,18 @@ def bitsandbytes() -> Any:
 @functools.cache
 def require() -> None:
     """Call this before importing any module that uses diffusers or transformers."""
-    try:
-        bitsandbytes()
-        broken = False
-    except KilnError:
-        broken = "bitsandbytes" not in sys.modules
-    if broken:
-        # Only nf4 needs it, but diffusers would import it and fail too.
-        sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
-    try:
-        _import("transformers")
-        _import("diffusers")
-    finally:
+    with _importing:
+        try:
+            bitsandbytes()
+            broken = False
+        except KilnError:
+            broken = "bitsandbytes" not in sys.modules
         if broken:
-            del sys.modules["bitsandbytes"]
+            # Only nf4 needs it, but diffusers would import it and fail too.
+            sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+        try:
+            _import("transformers")
+            _import("diffusers")
+        finally:
+            if broken:
+                del sys.modules["bitsandbytes"]

@@ -41,7 +41,6 @@ def as_text(facts: dict[str, Any]) -> str:
         lines.append("Last run: " + ", ".join(f"{name} {choice}" for name, choice in kernels.items()))
     for stage in facts["last_run"]["stages"]:
         peak = "not measured" if stage["peak_bytes"] is None else gigabytes(stage["peak_bytes"])
-        lines.append(
-            f"  {stage['name']}: {stage['seconds']:.2f} s, peak {peak} (predicted {gigabytes(stage['predicted_bytes'])})"
-        )
+        predicted = gigabytes(stage["predicted_bytes"])
+        lines.append(f"  {stage['name']}: {stage['seconds']:.2f} s, peak {peak} (predicted {predicted})")
     return "\n".join(lines)

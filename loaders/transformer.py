@@ -24,6 +24,7 @@ NORMS = ("norm1", "norm2", "norm_q", "norm_k")
 LINEARS = ("qkv", "out", "up", "down")
 RELEASED_SIGMAS = (1.0, 0.9675236940383911, 0.8875485062599182, 0.75, 0.5327739119529724, 0.23200887441635132, 0.0)
 Markers = Mapping[str, Mapping[str, Any]]
+NONE_STORED: Markers = {}
 
 
 def leaves(tensors: Mapping[str, Any], prefix: str) -> dict[str, Any]:
@@ -40,7 +41,9 @@ def _block(tensors: Tensors, markers: Markers, gate_first: bool) -> Block:
     return Block(**{name: tensors[name] for name in NORMS}, **matrices, gate_first=gate_first)
 
 
-def block_unit(entries: Catalogue, precision: str = "bf16", gate_first: bool = False, stored: Markers = {}) -> Unit:
+def block_unit(
+    entries: Catalogue, precision: str = "bf16", gate_first: bool = False, stored: Markers = NONE_STORED
+) -> Unit:
     """`entries` has NORMS, and "qkv.weight" and so on for LINEARS. `stored` marks the linears that come quantised,
     whose other tensors ("qkv.weight_scale") are there too; otherwise `precision` quantises them as they are read."""
     if stored or precision == "bf16":

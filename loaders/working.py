@@ -30,13 +30,13 @@ def sampling(
     if kernels:
         block = fast_block.working_bytes(config, rows, kernels)
     else:
-        block = rows * max(2 * hidden + 16 * inner, 6 * hidden + 8 * ffn, 16 * hidden)
+        block = _attention_scores(device, config.num_attention_heads, rows)
+        block += rows * max(2 * hidden + 16 * inner, 6 * hidden + 8 * ffn, 16 * hidden)
         block += 0 if precision == "bf16" else 2 * hidden * max(2 * ffn, 3 * inner)
     # The sequence, its rotary tables, and the latent with its velocity and noise.
     always = 2 * hidden + 96 * config.rope_freq_dim + 80 * config.in_channels
     ends = rows * 10 * hidden  # the last norm and the fp32 head
-    scores = _attention_scores(device, config.num_attention_heads, rows)
-    return rows * always + max(block + scores, ends) + _overhead(device)
+    return rows * always + max(block, ends) + _overhead(device)
 
 
 def encoding(config: Any, tokens: int, patches: Sequence[int], precision: str, device: torch.device) -> int:

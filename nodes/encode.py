@@ -85,6 +85,7 @@ class H3KilnEncode(io.ComfyNode):
             ],
             outputs=[ConditioningType.Output(display_name="conditioning", tooltip="For the H3 Kiln Sampler.")],
             hidden=[io.Hidden.prompt],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -95,11 +96,16 @@ class H3KilnEncode(io.ComfyNode):
         images: Mapping[str, Any] | None = None,
         soft_start: bool = False,
         cluster: Any = None,
+        **unknown: Any,
     ) -> io.NodeOutput:
+        if unknown:  # only a graph written by hand can have these
+            raise KilnError(
+                f"Encode has no input {min(unknown)}. It takes {MAX_PICTURES} pictures at most, as "
+                f"images.{SOCKETS[0]} to images.{SOCKETS[-1]}."
+            )
         progress = host.NodeProgress()
         from ..loaders.encoding import Encoding
 
-        preflight.check_sockets(cls.hidden.prompt, SOCKETS)
         work = encoder, prompt, _pictures(images or {}), soft_start
         encoding = Encoding(*work, progress)
         preflight.check_samplers(cls.hidden.prompt, encoding.outline)

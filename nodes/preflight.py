@@ -1,13 +1,11 @@
 """Before Encode spends a minute loading, look down the graph for a Sampler that would refuse."""
 
 import dataclasses
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from comfy_execution.utils import get_executing_context
 
-from ..engine.errors import KilnError
 from ..engine.request import Request
 from ..loaders.open import open_transformer, open_vae
 from . import host
@@ -32,26 +30,12 @@ def _loader(graph: Graph, link: object, kind: str, name: str) -> Graph | None:
     return node["inputs"] if node and all(isinstance(value, str) for value in node["inputs"].values()) else None
 
 
-def _running_node() -> str:
-    context = get_executing_context()
-    return context.node_id if context else ""
-
-
-def check_sockets(graph: Graph | None, sockets: Sequence[str]) -> None:
-    """ComfyUI passes over inputs that a node does not declare, which would drop a picture without a word."""
-    for name in (graph or {}).get(_running_node(), {}).get("inputs", {}):
-        if re.match(r"(images\.)?image_\d", name) and name not in [f"images.{socket}" for socket in sockets]:
-            raise KilnError(
-                f"Encode has no input {name}. It takes {len(sockets)} pictures at most, as images.{sockets[0]} to "
-                f"images.{sockets[-1]}."
-            )
-
-
 def check_samplers(graph: Graph | None, outline: "Outline") -> None:
-    """Check each Sampler that the running node feeds, as far as the graph spells it out. Linked sizes count as small."""
+    """Check each Sampler that the running node feeds, as far as the graph spells out. Linked sizes count as small."""
     from ..loaders.job import Job
 
-    graph, node_id = graph or {}, _running_node()
+    context = get_executing_context()
+    graph, node_id = graph or {}, context and context.node_id
     used = {v[0] for node in graph.values() for v in node.get("inputs", {}).values() if isinstance(v, list) and v}
     for sampler_id in sorted(used & graph.keys()):
         inputs = graph[sampler_id].get("inputs", {})

@@ -78,7 +78,8 @@ class H3KilnSampler(io.ComfyNode):
                     default="exact",
                     optional=True,
                     advanced=True,
-                    tooltip="exact is the fastest exact attention. The others are quantised and lossy, and need a GPU.",
+                    tooltip="exact is the fastest exact attention. int8 (comfy-kitchen 0.2.44) and sage "
+                    "(SageAttention) are quantised and lossy, and need a GPU.",
                 ),
                 ClusterType.Input("cluster", optional=True, tooltip="From H3 Kiln Cluster, to use several GPUs."),
             ],
@@ -86,6 +87,7 @@ class H3KilnSampler(io.ComfyNode):
                 io.Image.Output(display_name="image", tooltip="The pictures, at the width and height asked for."),
                 io.Latent.Output(display_name="latent", tooltip="Their latents, at the canvas size."),
             ],
+            has_intermediate_output=True,
         )
 
     @classmethod

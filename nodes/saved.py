@@ -71,6 +71,7 @@ class H3KilnLoadConditioning(io.ComfyNode):
             description="Loads a saved conditioning. No text encoder is needed.",
             inputs=[io.Combo.Input("file", _saved_names(), tooltip="Looked for in the input folder, then in output.")],
             outputs=[ConditioningType.Output(display_name="conditioning", tooltip="For the H3 Kiln Sampler.")],
+            has_intermediate_output=True,
         )
 
     @classmethod
