@@ -31,36 +31,36 @@ COMPONENTS = {
     "transformer": ("diffusers", "MiniMaxH3ImageTransformer2DModel", "transformer_diffusers"),
     "scheduler": ("diffusers", "MiniMaxH3Scheduler", "scheduler"),
 }
-TEXT = dict(
-    hidden_size=64,
-    intermediate_size=64,
-    num_hidden_layers=51,
-    num_attention_heads=2,
-    num_key_value_heads=1,
-    head_dim=32,
-)
-VISION = dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, num_position_embeddings=64)
-TRANSFORMER = dict(
-    num_attention_heads=2,
-    attention_head_dim=64,
-    hidden_size=64,
-    num_layers=3,
-    num_refiner_layers=1,
-    ffn_dim=128,
-    freq_dim=32,
-    time_embed_hidden_dim=64,
-    time_embed_dim=32,
-    rope_freq_dim=8,
-)
-VAE = dict(
-    block_out_channels=(8, 8, 16, 16, 32, 32),
-    layers_per_block=1,
-    norm_num_groups=4,
-    decoder_num_layers=2,
-    decoder_num_attention_heads=2,
-    decoder_attention_head_dim=32,
-    decoder_ffn_mult=2,
-)
+TEXT = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 51,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
+VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "num_position_embeddings": 64}
+TRANSFORMER = {
+    "num_attention_heads": 2,
+    "attention_head_dim": 64,
+    "hidden_size": 64,
+    "num_layers": 3,
+    "num_refiner_layers": 1,
+    "ffn_dim": 128,
+    "freq_dim": 32,
+    "time_embed_hidden_dim": 64,
+    "time_embed_dim": 32,
+    "rope_freq_dim": 8,
+}
+VAE = {
+    "block_out_channels": (8, 8, 16, 16, 32, 32),
+    "layers_per_block": 1,
+    "norm_num_groups": 4,
+    "decoder_num_layers": 2,
+    "decoder_num_attention_heads": 2,
+    "decoder_attention_head_dim": 32,
+    "decoder_ffn_mult": 2,
+}
 
 
 @dataclass
@@ -113,15 +113,21 @@ class Parts:
     transformer: Any
     vae: Any
 
-    def save(self, folder: Path) -> Path:
-        """Write the folder with the published dtypes: bf16, but fp32 for the VAE and the transformer's ends."""
-        size = self.recipe.shard_size
+    def set_published_dtypes(self) -> None:
+        """bf16, but fp32 for the VAE and the transformer's ends."""
+        self.encoder.bfloat16()
         for name, weight in self.transformer.named_parameters():
             if not name.startswith(("proj_in", "time_embedder", "pdd_proj_out")):
                 weight.data = weight.data.bfloat16()
-        self.transformer.save_pretrained(folder / "transformer_diffusers", max_shard_size=size)
+
+    def save(self, folder: Path) -> Path:
+        self.set_published_dtypes()
+        self.transformer.save_pretrained(folder / "transformer_diffusers", max_shard_size=self.recipe.shard_size)
         self.vae.save_pretrained(folder / "vae_diffusers")
-        self.encoder.bfloat16().save_pretrained(folder / "text_encoder", max_shard_size=size)
+        self.encoder.save_pretrained(folder / "text_encoder", max_shard_size=self.recipe.shard_size)
+        return self.save_settings(folder)
+
+    def save_settings(self, folder: Path) -> Path:
         self.processor.tokenizer.save_pretrained(folder / "tokenizer")
         self.processor.tokenizer.save_pretrained(folder / "processor")
         self.processor.image_processor.save_pretrained(folder / "processor")
@@ -142,7 +148,7 @@ class Parts:
         return folder
 
 
-def build(recipe: Recipe) -> Parts:
+def build(recipe: Recipe, device: str = "cpu") -> Parts:
     torch.manual_seed(recipe.seed)
     tokenizer = make_tokenizer(recipe.corpus)
     text: dict[str, Any] = {"vocab_size": 512, **TEXT, **recipe.text}
@@ -160,7 +166,7 @@ def build(recipe: Recipe) -> Parts:
         video_token_id=video,
         tie_word_embeddings=False,
     )
-    patches: dict[str, Any] = dict(patch_size=16, merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    patches: dict[str, Any] = {"patch_size": 16, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     size = {"shortest_edge": recipe.vision_min_pixels, "longest_edge": 16777216}
     processor = Qwen3VLProcessor(
         Qwen2VLImageProcessor(size=size, **patches), tokenizer, Qwen3VLVideoProcessor(**patches)
@@ -170,15 +176,16 @@ def build(recipe: Recipe) -> Parts:
         "latents_mean": (torch.randn(channels) / 2).tolist(),
         "latents_std": (torch.rand(channels) + 0.5).tolist(),
     }
-    parts = Parts(
-        recipe,
-        processor,
-        Qwen3VLForConditionalGeneration(config).eval(),
-        MiniMaxH3ImageTransformer2DModel(
-            **{**TRANSFORMER, "text_dim": text["hidden_size"], "in_channels": channels, **recipe.transformer}
-        ),
-        AutoencoderKLMiniMaxH3Image(**{**VAE, **moments, **recipe.vae}),
-    )
+    with torch.device(device):
+        parts = Parts(
+            recipe,
+            processor,
+            Qwen3VLForConditionalGeneration(config).eval(),
+            MiniMaxH3ImageTransformer2DModel(
+                **{**TRANSFORMER, "text_dim": text["hidden_size"], "in_channels": channels, **recipe.transformer}
+            ),
+            AutoencoderKLMiniMaxH3Image(**{**VAE, **moments, **recipe.vae}),
+        )
     enliven(parts.encoder, gain=0.2)
     enliven(parts.transformer)
     enliven(parts.vae)

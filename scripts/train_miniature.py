@@ -28,21 +28,21 @@ MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.2
 GRID, VISION_SIDE = SIDE // 16, 64
 WORDS = [*COLOURS, *SHAPES]
 RECIPE = Recipe(
-    transformer=dict(num_attention_heads=3, hidden_size=192, num_layers=5, ffn_dim=512, rope_theta=100.0),
-    vae=dict(
-        block_out_channels=(8, 16, 32, 32, 32, 32),
-        norm_num_groups=1,
-        decoder_attention_head_dim=64,
-        decoder_ffn_mult=4,
-        latents_mean=[0.0] * 24,
-        latents_std=[1.0] * 24,
-    ),
-    pipeline=dict(
-        reference_min_short_edge=SIDE,
-        reference_max_short_edge=SIDE,
-        vision_min_short_edge=VISION_SIDE,
-        vision_max_short_edge=VISION_SIDE,
-    ),
+    transformer={"num_attention_heads": 3, "hidden_size": 192, "num_layers": 5, "ffn_dim": 512, "rope_theta": 100.0},
+    vae={
+        "block_out_channels": (8, 16, 32, 32, 32, 32),
+        "norm_num_groups": 1,
+        "decoder_attention_head_dim": 64,
+        "decoder_ffn_mult": 4,
+        "latents_mean": [0.0] * 24,
+        "latents_std": [1.0] * 24,
+    },
+    pipeline={
+        "reference_min_short_edge": SIDE,
+        "reference_max_short_edge": SIDE,
+        "vision_min_short_edge": VISION_SIDE,
+        "vision_max_short_edge": VISION_SIDE,
+    },
     corpus=[text.format(colour=w, ground=w, shape=w) for text in PROMPTS + EDITS for w in WORDS] + ["Picture 1: "],
     vision_min_pixels=VISION_SIDE**2,
 )

@@ -1,0 +1,104 @@
+"""What a user of the canvas sees: progress, previews, Cancel, core's VAE nodes, and a PNG that remakes itself."""
+
+import json
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from PIL import Image
+from running import graph, make, node
+from skimage import data
+
+from h3_kiln.engine.progress import Progress
+
+
+def test_loading_sampling_and_decoding_show_progress_and_six_previews(served):
+    served.post("/free", {"unload_models": True})
+    events = served.events(graph(prompt="a prompt of its own, {kept|as} (written:1.2)", width=300, height=301))
+    stages = [m["data"]["text"].split("...")[0] for m in events.messages if m["type"] == "h3-kiln.progress"]
+    for stage in ("Loading the encoder", "Encoding", "Loading the transformer", "Sampling", "Decoding"):
+        assert stage in stages
+    finished = {bar["max"] for bar in events.progress if bar["node"] == "sampler" and bar["value"] == bar["max"]}
+    assert {1000, 6 * 3, 4} <= finished  # loading, blocks and tiles
+    assert len(events.previews) == 6
+    assert "Canvas 288x288, resized to 300x301\nTransformer bf16, encoder nf4, kernels fast" in events.result.text
+
+
+def test_cancel_stops_the_sampler_and_the_next_run_is_right(served):
+    before, sent = served.run(graph(seed=11)).images[0], []
+
+    def cancel(message):
+        if message["type"] == "progress" and message["data"]["max"] == 64 * 18 and not sent:
+            sent.append(served.post("/interrupt", {}))
+
+    events = served.events(graph(width=1024, height=1024, batch_size=64), cancel)
+    assert events.result.error == "interrupted"
+    assert max(bar["value"] for bar in events.progress if bar["max"] == 64 * 18) < 200
+    served.post("/free", {"free_memory": True})
+    assert served.run(graph(seed=11)).images[0].tobytes() == before.tobytes()
+
+
+class Stop(BaseException):
+    """Like ComfyUI's own, it is not an Exception."""
+
+
+class Recorder(Progress):
+    def __init__(self, stop_at=None):
+        self.updates, self.stop_at = [], stop_at
+
+    def update(self, stage, done, total):
+        self.updates.append((stage, done))
+        if (stage, done) == self.stop_at:
+            raise Stop
+
+
+@pytest.mark.parametrize(("kernels", "tiles"), [("reference", list(range(13))), ("fast", [0, 8, 12])])
+def test_cancel_is_heard_at_every_layer_block_and_tile(plain, empty_cache, kernels, tiles):
+    progress = Recorder()
+    make(plain, progress=progress, kernels=kernels, width=832, height=512)
+    for stage, expected in (("encoding", range(1, 51)), ("sampling", range(19)), ("decoding", tiles)):
+        assert sorted({done for name, done in progress.updates if name == stage}) == list(expected)
+    with pytest.raises(Stop):
+        make(plain, progress=(progress := Recorder(("sampling", 4))), kernels=kernels)
+    assert progress.updates[-1] == ("sampling", 4)
+
+
+def test_a_saved_png_gives_its_picture_again(served):
+    first = served.run(graph(seed=2**63 + 5, width=120, height=90)).images[0]
+    served.post("/free", {"free_memory": True})
+    again = served.run(json.loads(first.info["prompt"]))
+    assert "sampler" not in again.cached
+    assert again.images[0].tobytes() == first.tobytes()
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_cores_vae_nodes_take_our_vae(served, plain, tiled):
+    photo = Image.fromarray(data.astronaut()).resize((250, 135))
+    suffix = "Tiled" * tiled
+    tiling = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8} if tiled else {}
+    wired = graph(width=320, height=288) | {
+        "decode": node(f"VAEDecode{suffix}", samples=["sampler", 1], vae=["vae", 0], **tiling),
+        "save2": node("SaveImage", images=["decode", 0], filename_prefix="test"),
+        "photo": node("LoadImage", image=served.upload(photo, "vae.png")),
+        "there": node(f"VAEEncode{suffix}", pixels=["photo", 0], vae=["vae", 0], **tiling),
+        "back": node("VAEDecode", samples=["there", 0], vae=["vae", 0]),
+        "save3": node("SaveImage", images=["back", 0], filename_prefix="test"),
+    }
+    sampled, decoded, round_trip = served.run(wired).images
+    assert decoded.tobytes() == sampled.tobytes()
+    mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+    pixels = (torch.from_numpy(np.array(photo))[3:131, 5:245] / 255 - mean) / std
+    with torch.no_grad():
+        expected = oracle.stock(plain).vae(pixels.permute(2, 0, 1)[None]).sample[0].permute(1, 2, 0) * std + mean
+    assert np.abs(np.array(round_trip) - expected.clamp(0, 1).numpy() * 255).mean() < 1.5
+
+
+def test_a_latent_of_another_model_is_named(served):
+    wired = {
+        "vae": node("H3KilnVAELoader", model="plain"),
+        "empty": node("EmptyLatentImage", width=64, height=64, batch_size=1),
+        "decode": node("VAEDecode", samples=["empty", 0], vae=["vae", 0]),
+        "save": node("SaveImage", images=["decode", 0], filename_prefix="test"),
+    }
+    assert "this VAE takes [batch, 24, 1, height, width]" in served.run(wired).error
