@@ -64,10 +64,11 @@ def run(args: argparse.Namespace) -> int:
 
     libraries.require()
     from . import bench_run
+    from .runner import find_device
 
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
         raise KilnError(f"{args.json} cannot be written. Give --json a file in a folder that exists.")
-    device = bench_run.find_device(args.device)
+    device = find_device(args.device)
     names = args.cases or (["4mp", "16mp", "edit"] if device.type == "cuda" else ["1mp"])
     report = bench_run.measure(
         device,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..engine.errors import KilnError, NoRoomError
+from ..engine.errors import NoRoomError
 from ..engine.fast_block import FastBlocks
 from ..engine.kernels import ATTENTIONS, Kernels
 from ..engine.layout import MODALITIES
@@ -27,17 +27,6 @@ RELEASED = TransformerConfig(5376, 56, 128, 14336, num_layers=50, num_refiner_la
 BYTES_A_WEIGHT = {"bf16": 0.0, "int8": 1.0, "fp8": 1.0, "nvfp4": 0.57, "w4a8": 0.57}  # beside the bf16 blocks
 # How far one block may be off stock's, with weights and activations both quantised.
 LIMITS = {"ours bf16": 0.03, "ours int8": 0.07, "ours fp8": 0.17, "ours nvfp4": 0.55}
-
-
-def find_device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
-    try:
-        if torch.device(name).type not in ("cuda", "mps", "cpu"):
-            raise RuntimeError("it is not supported")
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
-        raise KilnError(f"The device {name!r} cannot be used ({reason}). Choose cuda, cuda:N, mps or cpu.") from error
 
 
 def _layers(device: torch.device, wanted: int | None, precisions: Sequence[str], rows: int, widened: bool) -> int:

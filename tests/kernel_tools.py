@@ -61,7 +61,18 @@ def peak_bytes(work):
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def int8_matmul_is_exact():
-    """Without VNNI, oneDNN's 16-bit partial sums saturate. The kernel check sets that matmul aside."""
-    x = torch.full((64, 256), 127, dtype=torch.int8)
-    return bool(torch._int_mm(x, x.T).eq(256 * 127 * 127).all())
+def use_portable_matmuls(monkeypatch):
+    """torch's own 8-bit matmuls for oneDNN's, which on some CPUs saturate (int8) or are missing or slow (fp8)."""
+
+    def without_onednn(matmul):
+        def call(*arguments, **options):
+            torch.backends.mkldnn.enabled = False
+            try:
+                return matmul(*arguments, **options)
+            finally:
+                torch.backends.mkldnn.enabled = True
+
+        return call
+
+    for name in ("_int_mm", "_scaled_mm"):
+        monkeypatch.setattr(torch, name, without_onednn(getattr(torch, name)))

@@ -1,15 +1,17 @@
 """The fast block on each of its paths, against diffusers' block."""
 
+import functools
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from kernel_tools import CPU, PARTS, TINY, Scene, int8_matmul_is_exact, peak_bytes
+from kernel_tools import CPU, PARTS, TINY, Scene, peak_bytes, use_portable_matmuls
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from h3_kiln.engine import attention, fast_block
+from h3_kiln.engine import attention, fast_block, pointwise
 from h3_kiln.engine.fast_block import FastBlocks, working_bytes
 from h3_kiln.engine.kernels import Kernels
 from h3_kiln.engine.plain_block import PlainBlocks
@@ -33,10 +35,7 @@ def name(kernels):
 
 
 def limit(kernels):
-    activations = kernels.describe()["activations"]
-    if activations == "int8" and not int8_matmul_is_exact():
-        pytest.skip("this CPU has no exact int8 matmul")
-    return TOLERANCE[activations]
+    return TOLERANCE[kernels.describe()["activations"]]
 
 
 def fast(scene, kernels, **options):
@@ -44,7 +43,8 @@ def fast(scene, kernels, **options):
 
 
 @pytest.fixture(autouse=True)
-def inference():
+def inference(monkeypatch):
+    use_portable_matmuls(monkeypatch)
     with torch.inference_mode():
         yield
 
@@ -182,14 +182,10 @@ def test_gpu_paths_never_wait_for_the_device(kernels):
 @pytest.mark.parametrize("kernels", [Kernels(), Kernels(matmul="torch", precision="int8"), PATHS[-1]], ids=name)
 def test_compiled_graphs_serve_every_length(kernels, monkeypatch):
     """The graphs are traced as on a GPU. Only bf16's go on through the C++ compiler, which is slow."""
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    from h3_kiln.engine import pointwise
-
     build = kernels.precision == "bf16" and shutil.which("g++")
     counter, real = CompileCounterWithBackend("inductor" if build else "aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, options, **rest: real(function, backend=counter, **rest))
-    monkeypatch.setattr(pointwise, "_compiled", pointwise.functools.cache(pointwise._compiled.__wrapped__))
+    monkeypatch.setattr(pointwise, "_compiled", functools.cache(pointwise._compiled.__wrapped__))
     kernels, counts = replace(kernels, pointwise="compiled"), []
     for seed, (side, text, chunk) in enumerate([(4, 5, 5120), (3, 17, 5120), (6, 2, 16)]):
         monkeypatch.setattr(fast_block, "CHUNK_ROWS", chunk)

@@ -4,7 +4,7 @@ import comfy_kitchen
 import pytest
 import torch
 from comfy_kitchen.backends.eager import w4a8_int8
-from kernel_tools import CPU, ERRORS, int8_matmul_is_exact, peak_bytes, project, quantised
+from kernel_tools import CPU, ERRORS, peak_bytes, project, quantised, use_portable_matmuls
 
 from h3_kiln.engine.errors import KilnError
 from h3_kiln.engine.kernels import Kernels
@@ -22,6 +22,11 @@ from h3_kiln.engine.quantised import (
 each_precision = pytest.mark.parametrize("precision", ERRORS)
 
 
+@pytest.fixture(autouse=True)
+def portable(monkeypatch):
+    use_portable_matmuls(monkeypatch)
+
+
 @each_precision
 @pytest.mark.parametrize("dense", ["native", "widened"])
 def test_error_with_only_the_weights_quantised(precision, dense):
@@ -33,8 +38,6 @@ def test_error_with_only_the_weights_quantised(precision, dense):
 
 @pytest.mark.parametrize("precision, matmul", [("int8", "torch"), ("int8", "kitchen"), ("fp8", "torch")])
 def test_error_with_activations_quantised_too(precision, matmul):
-    if precision == "int8" and not int8_matmul_is_exact():
-        pytest.skip("this CPU has no exact int8 matmul")
     make = Maker(CPU)
     x, weight = make.normal(24, 5376), make.normal(32, 5376)
     found = project(Kernels(matmul=matmul, precision=precision), x, quantised(weight, precision))
@@ -58,8 +61,6 @@ def test_nvfp4_hands_kitchen_the_right_operands(monkeypatch):
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("in_weight", [False, True])
 def test_outlier_channels_and_rows_cost_no_accuracy(precision, in_weight):
-    if precision == "int8" and not int8_matmul_is_exact():
-        pytest.skip("this CPU has no exact int8 matmul")
     make = Maker(CPU)
     x, weight = make.normal(16, 1024), make.normal(64, 1024)
     (weight if in_weight else x)[:, 5::200] *= 60
