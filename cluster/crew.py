@@ -46,6 +46,7 @@ class Errand:
     number: int
     heard: float
     moved: float
+    shared: bool
     ticks: int = 0
     waiting: bool = False
     update: Update | None = None
@@ -53,6 +54,22 @@ class Errand:
     result: Plain | None = None
     fault: str | None = None  # how the worker was lost
     stopped: str | None = None  # by another worker's doing
+
+
+@dataclass
+class Bar:
+    """One worker's own progress, until several pictures are being sampled. Then one bar stands for them all."""
+
+    tasks: int
+    done: int = 0
+    _highest: int = 0  # it does not go back when a picture is redone
+
+    def show(self, errands: Sequence[Errand]) -> Update | None:
+        sampled = sum(errand.sampled for errand in errands)
+        if self.tasks > 1 and (sampled or self._highest):
+            self._highest = max(self._highest, 1, int(100 * (self.done + sampled)))
+            return "sampling", self._highest, 100 * self.tasks
+        return next((errand.update for errand in errands if errand.update), None)
 
 
 class Crew:
@@ -120,7 +137,7 @@ class Crew:
     def on_all(self, task: str, arguments: Plain, progress: Progress) -> list[Plain]:
         return self.on_each(task, [arguments] * len(self.members), progress)
 
-    def on_each(self, task: str, arguments: Sequence[Plain], progress: Progress) -> list[Plain]:
+    def on_each(self, task: str, arguments: Sequence[Plain], progress: Progress, bar: Bar | None = None) -> list[Plain]:
         """The first workers get one each, all at once. If one is lost so is the run, and the crew is closed."""
         errands: list[Errand] = []
         with self._cancelling():
@@ -131,7 +148,7 @@ class Crew:
                 self.link.close()
                 raise
             while self._running and not any(errand.fault for errand in errands):
-                self._listen(progress, lambda: errands[0].update)
+                self._listen(progress, lambda: (bar or Bar(1)).show(errands[:1]))
         faults = [f"{e.member} {e.fault}" for e in errands if e.fault] or [
             f"{e.member} lost touch with the others ({e.stopped})" for e in errands if e.result is None
         ]
@@ -140,20 +157,19 @@ class Crew:
             raise _lost(faults)
         return [errand.result or {} for errand in errands]
 
+    def split(self, task: str, arguments: Sequence[Plain], progress: Progress) -> Iterator[tuple[int, Plain]]:
+        """(index, result), one after the other. All workers take part in each."""
+        bar = Bar(len(arguments))
+        for index, each in enumerate(arguments):
+            yield index, self.on_each(task, [each] * len(self.members), progress, bar)[0]
+            bar.done += 1
+
     def spread(
         self, task: str, arguments: Sequence[Plain], progress: Progress, width: int | None = None
     ) -> Iterator[tuple[int, Plain]]:
         """(index, result) as each comes. The first `width` workers that are alive take the next task when free."""
         waiting, out = collections.deque(range(len(arguments))), dict[Errand, int]()
-        done, highest, faults = 0, 0, []
-
-        def overall() -> Update | None:
-            nonlocal highest
-            highest = max(highest, int(100 * (done + sum(errand.sampled for errand in out))))
-            if task == "picture" and len(arguments) > 1 and highest:
-                return "sampling", highest, 100 * len(arguments)
-            return next((errand.update for errand in out if errand.update), None)
-
+        bar, faults = Bar(len(arguments)), list[str]()
         with self._cancelling():
             while waiting or out:
                 if not self.alive:
@@ -164,11 +180,11 @@ class Crew:
                         index = waiting.popleft()
                         preview = progress.wants_preview and member is self.alive[0]
                         out[self._send(member, task, arguments[index], preview)] = index
-                self._listen(progress, overall)
+                self._listen(progress, lambda: bar.show(list(out)))
                 for errand in [errand for errand in out if errand.member.rank not in self._running]:
                     index = out.pop(errand)
                     if errand.result is not None:
-                        done += 1
+                        bar.done += 1
                         yield index, errand.result
                         continue
                     waiting.appendleft(index)
@@ -191,7 +207,7 @@ class Crew:
         number = next(self._numbers)
         message = {"number": number, "task": task, "arguments": arguments, "preview": preview}
         self.link.send((member.rank, wire.dumps(message)))
-        self._running[member.rank] = Errand(member, number, heard=self._clock, moved=self._clock)
+        self._running[member.rank] = Errand(member, number, self._clock, self._clock, bool(arguments.get("split")))
         return self._running[member.rank]
 
     def _lose(self, member: Member, fault: str) -> None:
@@ -256,7 +272,9 @@ class Crew:
         self._clock += min(self._listened - before, 1.0)
         now, running = self._clock, list(self._running.values())
         late = [errand for errand in running if now - errand.moved > limit]
-        silent = [errand for errand in late if now - errand.heard > min(limit / 2, SILENT_SECONDS)]
+        # All who share a picture stall together, and the one that no longer answers may not be the first to be late.
+        suspects = running if late and late[0].shared else late
+        silent = [errand for errand in suspects if now - errand.heard > min(limit / 2, SILENT_SECONDS)]
         # One that waits for another is not to blame, unless all do: then the network between them has failed.
         hung = silent or [errand for errand in late if not errand.waiting] or (late if late == running else [])
         for errand in hung:

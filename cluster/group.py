@@ -120,7 +120,7 @@ class Group:
     ) -> list[Job]:
         jobs = [Job(transformer, vae, outline, request, CPU) for outline in outlines]
         if self.mode == "split" and (obstacle := _obstacle(jobs[0], self.workers or 2)):
-            raise KilnError(f"This picture cannot be split: {obstacle}. Set the cluster's mode to auto or spread.")
+            raise _unsplittable(obstacle)
         needed = working.results(jobs[0].size, request.batch_size * len(jobs))
         if needed > (room := budget.budget(CPU, capped=False).device):
             raise NoRoomError(
@@ -135,11 +135,11 @@ class Group:
         split = count > 1 and (self.mode == "split" or (self.mode == "auto" and pictures == 1))
         if split and (obstacle := _obstacle(jobs[0], count)):
             if self.mode == "split":
-                raise KilnError(f"This picture cannot be split: {obstacle}. Set the cluster's mode to auto or spread.")
+                raise _unsplittable(obstacle)
             progress.inform(f"One worker makes this picture, since {obstacle}.")
             split = False
         largest = max(jobs, key=lambda job: job.tokens)
-        asked = {"job": _plain(largest, largest.request if split else _single(largest.request, 0))}
+        asked = {"job": _plain(largest, 0)}
         arguments = asked | {"outline": dataclasses.asdict(largest.outline)}
         if split:
             crew.on_all("check", arguments, progress)
@@ -173,36 +173,34 @@ class Group:
         crew: Crew, jobs: Sequence[Job], conditionings: Sequence[Conditioning], split: bool, progress: Progress
     ) -> list[pipeline.Result]:
         first, request = jobs[0], jobs[0].request
-        asked = {"job": _plain(first, request), "outline": dataclasses.asdict(first.outline)}
+        asked = {"job": _plain(first, 0), "outline": dataclasses.asdict(first.outline)}
         chosen = dict(crew.spread("choose", [asked], progress))[0]
         kernels = chosen["kernels"] and Kernels(**chosen["kernels"])
-        requests = [request] if split else [_single(request, seed) for seed in request.seeds]
-        plain = [_plain(first, each) for each in requests]
+        plain = [_plain(first, seed) for seed in request.seeds]
         tasks = [
             {"job": job, "conditioning": wire.from_conditioning(conditioning), "split": split, **chosen}
             for conditioning in conditionings
             for job in plain
         ]
-        if split:
-            made = {index: crew.on_all("picture", task, progress)[0] for index, task in enumerate(tasks)}
-        else:
-            made = dict(crew.spread("picture", tasks, progress))
+        made = dict((crew.split if split else crew.spread)("picture", tasks, progress))
         results = []
         for number, job in enumerate(jobs):
-            parts = [made.pop(number * len(requests) + index) for index in range(len(requests))]
+            parts = [made.pop(number * len(plain) + index) for index in range(len(plain))]
             pixels, latents = (torch.cat([part[name] for part in parts]) for name in ("pixels", "latents"))
             stages = [Stage(**stage) for part in parts for stage in part["stages"]]
             results.append(dataclasses.replace(pipeline.finish(job, pixels, latents, kernels), stages=stages))
         return results
 
 
-def _single(request: Request, seed: int) -> Request:
-    return dataclasses.replace(request, seed=seed, batch_size=1)
-
-
-def _plain(job: Job, request: Request) -> Plain:
+def _plain(job: Job, seed: int) -> Plain:
+    """One picture of the job, so that a batch takes none of the workers' memory."""
+    request = dataclasses.replace(job.request, seed=seed, batch_size=1)
     models = {"transformer": sameness.describe(job.transformer), "vae": sameness.describe(job.vae)}
     return models | {"request": dataclasses.asdict(request)}
+
+
+def _unsplittable(obstacle: str) -> KilnError:
+    return KilnError(f"This picture cannot be split: {obstacle}. Set the cluster's mode to auto or spread.")
 
 
 def _obstacle(job: Job, workers: int) -> str | None:

@@ -96,13 +96,11 @@ def _place(wanted: int | None, root: str) -> tuple[list[Any], list[dict[str, Any
     there = int(total.get(resource, 0))
     count = wanted or (there if gpu else sum("CPU" in node["Resources"] for node in nodes.values()) or 1)
     if count > there:
-        raise Refusal(
-            f"{count} workers need one {resource} each, but Ray has {there} {units}. Ask for fewer."
-        )
+        raise Refusal(f"{count} workers need one {resource} each, but Ray has {there} {units}. Ask for fewer.")
     group = ray.util.placement_group([{resource: 1}] * count, strategy="SPREAD")
     if not group.wait(PLACE_SECONDS):
         raise Refusal(
-            f"{count} of Ray's {there} {resource}s did not come free in {PLACE_SECONDS} s. Close whatever else uses the "
+            f"{count} of Ray's {there} {resource}s did not come free in {PLACE_SECONDS} s. Close what else uses the "
             "cluster; `ray status` shows what is taken."
         )
     remote = ray.remote(num_cpus=int(not gpu), num_gpus=int(gpu))(Actor)

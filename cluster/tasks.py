@@ -100,7 +100,7 @@ class Tasks:
     def choose(self, progress: Progress, job: Plain, outline: Plain) -> Plain:
         opened = self._job(job, wire.to_outline(outline))
         kernels = pipeline.kernels_for(opened, progress)
-        progress.inform(f"On one worker: {forecast.describe(opened, kernels)}")
+        progress.inform(f"One picture on one worker: {forecast.describe(opened, kernels)}")
         return {"kernels": kernels and dataclasses.asdict(kernels)}
 
     def _kernels(self, job: Job, chosen: Plain | None, progress: Progress) -> Kernels | None:

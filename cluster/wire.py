@@ -46,7 +46,7 @@ def from_picture(picture: Picture) -> Plain:
 
 
 def to_picture(plain: Plain) -> Picture:
-    return Picture(**plain | {"image": to_image(plain["image"])})
+    return dataclasses.replace(Picture(**plain), image=to_image(plain["image"]))
 
 
 def from_conditioning(conditioning: Conditioning) -> Plain:
@@ -64,4 +64,4 @@ def to_conditioning(plain: Plain) -> Conditioning:
 
 
 def to_outline(plain: Plain) -> Outline:
-    return Outline(**plain | {"encoder": EncoderIdentity(**plain["encoder"])})
+    return dataclasses.replace(Outline(**plain), encoder=EncoderIdentity(**plain["encoder"]))
