@@ -107,6 +107,10 @@ class Runner:
         cluster: str | None = None,
         cluster_mode: str = "auto",
     ) -> None:
+        if device is not None and (workers is not None or cluster is not None):
+            raise KilnError(
+                "Workers take the GPUs that Ray gives them. Leave out device; CUDA_VISIBLE_DEVICES limits them."
+            )
         self.device = find_device(device)
         self.encoder, self.transformer, self.vae = models.open(locate, Progress().warn)
         self.models = models.by_name(locate)

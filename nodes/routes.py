@@ -17,7 +17,7 @@ from ..api.models import Models
 from ..api.order import Order
 from ..api.service import Finished, Service
 from ..engine.errors import KilnError
-from . import host
+from . import host, queue_replies
 
 PREFIX = "/h3-kiln"
 POLL_SECONDS = 0.02
@@ -76,6 +76,7 @@ class QueueBackend:
         files = [f"{path.parent.name}/{path.name} [temp]" for path in paths]
         # A name of its own, or a repeated request would point at a file that may have been deleted since.
         await _put(job, models, graph(models, order, files, f"h3-kiln/{time.strftime('%Y%m%d-%H%M%S')}-{job[:8]}"))
+        queue_replies.send_first(lambda: job in PromptServer.instance.prompt_queue.history)
         entry = await _wait(job, gone)
         _raise_failure(entry, models)
         output = Path(folder_paths.get_output_directory())

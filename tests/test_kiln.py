@@ -89,6 +89,7 @@ def test_precisions_and_loras_reach_the_engine(sharded, tmp_path):
         ({"device": "gpu"}, "cannot be used"),
         ({"loras": [("a", "strong")]}, "strength"),
         ({"workers": 0}, "workers is 0"),
+        ({"workers": 2, "device": "cpu"}, "Leave out device"),
         ({"cluster_mode": "split"}, "no cluster"),
     ],
 )

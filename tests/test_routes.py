@@ -1,8 +1,11 @@
 """The routes, in a real ComfyUI and in `h3-kiln serve`, through OpenAI's own client."""
 
+import asyncio
 import base64
 import contextlib
+import gc
 import http.client
+import importlib.util
 import json
 import os
 import socket
@@ -394,6 +397,24 @@ def test_pictures_are_saved_even_if_the_last_copy_was_deleted(inside):
             path.unlink()
         (png,) = files(generate(inside))
         assert [pixels(opened(path.read_bytes())) for path in inside.output.iterdir()] == [pixels(opened(png))]
+
+
+def test_a_reply_leaves_before_comfyui_collects_garbage():
+    spec = importlib.util.spec_from_file_location("replies", ROOT / "nodes/queue_replies.py")
+    spec.loader.exec_module(replies := importlib.util.module_from_spec(spec))
+    order, callbacks = [], list(gc.callbacks)
+    worker = threading.Thread(target=lambda: (gc.collect(), order.append("collected")), name="(prompt_worker)")
+
+    async def handler():
+        replies.send_first(lambda: True)
+        worker.start()
+        for _ in range(5):
+            await asyncio.sleep(0.02)
+        order.append("sent")
+
+    asyncio.run(handler())
+    worker.join()
+    assert order == ["sent", "collected"] and gc.callbacks == callbacks
 
 
 def test_health_follows_the_model_files(inside):
