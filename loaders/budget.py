@@ -109,6 +109,11 @@ def give_back(device: torch.device, collect: bool = False) -> None:
         torch.cuda.empty_cache()
     elif device.type == "mps":
         torch.mps.empty_cache()
+    trim()
+
+
+def trim() -> None:
+    """malloc keeps freed blocks of up to 32 MB, which add up when weights are allocated between them."""
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):  # glibc only
             ctypes.CDLL(None).malloc_trim(0)

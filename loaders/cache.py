@@ -213,6 +213,7 @@ class Cache:
             for job, name in jobs:
                 tick()
                 job(name, tick)
+                budget.trim()
                 done += needs.size([name])
             tick()
         budget.give_back(device)
@@ -240,7 +241,7 @@ class Cache:
 
 def _eviction_order(entry: Residency) -> list[str]:
     """The tables are last: they are the slowest to make for their size."""
-    return sorted(spread(list(entry.component.units))[::-1], key=lambda name: name == "tables")
+    return sorted(spread(list(entry.component.units)), key=lambda name: name != "tables")[::-1]
 
 
 def _pool(device: torch.device) -> str:

@@ -13,7 +13,7 @@ from ..engine.errors import KilnError
 from ..engine.pictures import Picture
 from ..engine.progress import Progress
 from ..engine.weights import Tensors
-from . import working
+from . import budget, working
 from .cache import CACHE
 from .disk_cache import key_for
 from .handles import EncoderHandle
@@ -33,6 +33,17 @@ class _Passage:
     views: Sequence[torch.Tensor]  # the pictures as the encoder sees them, [height, width, 3] uint8
     patches: Sequence[int]
     stop: int | None = None
+
+
+@dataclass
+class _Trimming(Progress):
+    """On some CPUs bitsandbytes repacks each layer at its first pass, and the copies would pile up in malloc."""
+
+    inner: Progress
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        budget.trim()
+        self.inner.update(stage, done, total)
 
 
 class Encoding:
@@ -97,7 +108,8 @@ class Encoding:
             with CACHE.hold(self._needs(passage, device), device, self.progress) as weights:
                 images = [Image.fromarray(view.numpy()) for view in passage.views]
                 vision = dict(self.encoder.image_processor()(images=images, return_tensors="pt")) if images else {}
-                embeddings = qwen.encode(self.encoder.config, weights, passage.ids, vision, device, self.progress)
+                trimming = _Trimming(self.progress) if device.type == "cpu" else self.progress
+                embeddings = qwen.encode(self.encoder.config, weights, passage.ids, vision, device, trimming)
             return {"embeddings": embeddings}
 
         key = key_for(device, self.encoder.component.key, passage.ids, [content(view) for view in passage.views])

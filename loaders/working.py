@@ -13,9 +13,11 @@ from ..engine.weights import TransformerConfig
 Size = tuple[int, int]
 
 
-def _overhead(device: torch.device) -> int:
-    """The math libraries' own workspaces, and what the allocator cannot reuse."""
-    return 200 * 10**6 if device.type == "cuda" else 12 * 10**6 + 6 * 10**6 * min(torch.get_num_threads(), 32)
+def _with_overhead(tensors: int, device: torch.device, churn: float = 1.0) -> int:
+    """Adds the math libraries' workspaces, and freed tensors that the allocator holds on to: `churn` of them."""
+    if device.type == "cuda":
+        return tensors + 200 * 10**6
+    return tensors + int(min(churn * tensors, 130e6)) + 12 * 10**6 + 6 * 10**6 * min(torch.get_num_threads(), 32)
 
 
 def _attention_scores(device: torch.device, heads: int, rows: int) -> int:
@@ -36,7 +38,7 @@ def sampling(
     # The sequence, its rotary tables, and the latent with its velocity and noise.
     always = 2 * hidden + 96 * config.rope_freq_dim + 80 * config.in_channels
     ends = rows * 10 * hidden  # the last norm and the fp32 head
-    return rows * always + max(block, ends) + _overhead(device)
+    return _with_overhead(rows * always + max(block, ends), device)
 
 
 def encoding(config: Any, tokens: int, patches: Sequence[int], precision: str, device: torch.device) -> int:
@@ -49,7 +51,7 @@ def encoding(config: Any, tokens: int, patches: Sequence[int], precision: str, d
     features = sum(patches) * (1 + len(vision.deepstack_visual_indexes)) * hidden
     tower = sum(patches) * (44 * vision.hidden_size + 2 * vision.intermediate_size)
     scores = _attention_scores(device, text.num_attention_heads, max([tokens, *patches]))
-    return 6 * pixels + features + max(layer, tower) + scores + _overhead(device)
+    return _with_overhead(6 * pixels + features + max(layer, tower) + scores, device)
 
 
 def decoding(config: Config, canvas: Size, fast: bool, device: torch.device) -> int:
@@ -59,9 +61,9 @@ def decoding(config: Config, canvas: Size, fast: bool, device: torch.device) -> 
     tile = rows * width * (24 + 14 * config["decoder_ffn_mult"]) + 18 * tiles.TILE**2
     if fast:
         widened = 8 * config["decoder_ffn_mult"] * width**2
-        return 18 * pixels + min(count, tiles.BATCH) * tile + widened + _overhead(device)
+        return _with_overhead(18 * pixels + min(count, tiles.BATCH) * tile + widened, device, 0.2)
     # Stock keeps every tile, and copies them as it stitches.
-    return 12 * count * tiles.TILE**2 + 18 * pixels + tile + _overhead(device)
+    return _with_overhead(12 * count * tiles.TILE**2 + 18 * pixels + tile, device, 0.2)
 
 
 def vae_encoding(config: Config, size: Size, fast: bool, device: torch.device) -> int:
@@ -70,7 +72,7 @@ def vae_encoding(config: Config, size: Size, fast: bool, device: torch.device) -
         # Stock pads its one frame to three, and on a CPU may unfold all 27 taps.
         largest = max(largest, 4 * area * channels * (9 if fast else 40) + 108 * channels**2)
         area //= factor**2
-    return 20 * size[0] * size[1] + largest + _overhead(device)
+    return _with_overhead(20 * size[0] * size[1] + largest, device)
 
 
 def results(size: Size, pictures: int) -> int:
