@@ -18,7 +18,8 @@ def _batched(*parts: Tensor) -> list[Tensor]:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(*_batched(q, k, v))[0].transpose(0, 1)
+    q, k, v = _batched(q, k, v)
+    return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)
 
 
 def exact(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ _CHUNK = 1 << 20
 QUANTISE_SCRATCH = 16 * SCALE_TILE[0] * 32768
 
 
-def scratch_bytes(shape: tuple[int, int]) -> int:
+def scratch_bytes(shape: tuple[int, ...]) -> int:
     """QUANTISE_SCRATCH for one shape, which is far less for a small matrix."""
     return 16 * min(shape[0], _chunk_rows(shape[1], _CHUNK)) * shape[1] + (1 << 19)
 
@@ -197,7 +197,12 @@ def matrix_from(tensors: Mapping[str, torch.Tensor], marker: Mapping[str, Any]) 
             raise refuse(f"is rotated in groups of {size!r}, which is no power of 4 that divides its {columns} columns")
         return size
 
-    forms = {"int8_tensorwise": Int8, "float8_e4m3fn": Fp8, "nvfp4": Nvfp4, "asym_w4a8_int8": W4A8}
+    forms: dict[str, type[Quantised]] = {
+        "int8_tensorwise": Int8,
+        "float8_e4m3fn": Fp8,
+        "nvfp4": Nvfp4,
+        "asym_w4a8_int8": W4A8,
+    }
     if not isinstance(kind, str) or kind not in forms:
         raise KilnError(f"The quantised format {kind!r} is not supported. Use a file in bf16, {', '.join(forms)}.")
     form, weight = forms[kind], take("weight")

@@ -93,7 +93,8 @@ class Cache:
         stage = f"loading the {needs.component.kind}"
         with self.lock, torch.inference_mode():
             key = needs.component.key, device
-            entry = self._entries[key] = self._entries.pop(key, None) or Residency(needs.component, device)
+            known = self._entries.pop(key, None)
+            entry = self._entries[key] = known or Residency(needs.component, device)
             entry.in_use += 1
             try:
                 with neighbours.loading_lock(lambda: progress.update("waiting for another H3 Kiln process", 0, 1)):
@@ -107,6 +108,12 @@ class Cache:
             finally:
                 entry.in_use -= 1
                 self._settle(device)
+
+    def make_room(self, needs: Needs, device: torch.device) -> None:
+        """For work that holds no weights. It frees what it can, and refuses nothing."""
+        with self.lock, contextlib.suppress(NoRoomError):
+            key = needs.component.key, device
+            self._arrange(needs, self._entries.get(key) or Residency(needs.component, device))
 
     def _settle(self, device: torch.device) -> None:
         self._entries = {key: e for key, e in self._entries.items() if e.in_use or e.resident or e.staged}

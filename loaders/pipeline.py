@@ -21,7 +21,7 @@ from ..engine.progress import Progress
 from ..engine.request import Request
 from ..engine.sampler import Sampler, Transformer
 from ..engine.weights import Branch, Branches, Tensors
-from . import forecast
+from . import forecast, working
 from .cache import CACHE
 from .disk_cache import key_for
 from .handles import TransformerHandle, VaeHandle
@@ -30,6 +30,9 @@ from .kernel_choices import choose_kernels
 from .ledger import LEDGER, Stage
 from .needs import Needs
 from .remembered import REMEMBERED, content
+
+PROBE_ROWS = 2048
+_probed: set[object] = set()
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +149,15 @@ def kernels_for(job: Job, progress: Progress) -> Kernels | None:
     if not job.fast:
         return None
     handle = job.transformer
-    return choose_kernels(job.device, handle.config, handle.component.precision, job.request.attention, progress)
+    choice = job.device, handle.config, handle.component.precision, job.request.attention
+    if job.device.type == "cuda" and choice not in _probed:
+        # By now the encoder may have filled a small card, and the first choice runs a block of the model's widths.
+        room = working.sampling(handle.config, PROBE_ROWS, "bf16", None, job.device)
+        room += max(unit.nbytes for unit in handle.component.units.values())
+        CACHE.make_room(Needs("checking kernels", handle.component, [], working=room), job.device)
+    kernels = choose_kernels(*choice, progress)
+    _probed.add(choice)
+    return kernels
 
 
 def finish(job: Job, pixels: torch.Tensor, latents: torch.Tensor, kernels: Kernels | None) -> Result:

@@ -38,7 +38,8 @@ def _block(tensors: Tensors, markers: Markers, gate_first: bool) -> Block:
         else Dense(tensors[f"{part}.weight"])
         for part in LINEARS
     }
-    return Block(**{name: tensors[name] for name in NORMS}, **matrices, gate_first=gate_first)
+    parts: dict[str, Any] = {name: tensors[name] for name in NORMS} | matrices
+    return Block(**parts, gate_first=gate_first)
 
 
 def block_unit(
@@ -129,7 +130,8 @@ def open_folder(location: Location, precision: str) -> TransformerHandle:
         skeleton = MiniMaxH3ImageTransformer2DModel.from_config(stated)
     check_tensors(tensors, shapes_of(skeleton), checkpoint.folder)
     values = {field.name: skeleton.config[field.name] for field in dataclasses.fields(TransformerConfig)}
-    config = TransformerConfig(**values | {"patch_size": tuple(values["patch_size"])})
+    values["patch_size"] = tuple(values["patch_size"])
+    config = TransformerConfig(**values)
     schedule = _schedule(checkpoint, skeleton.config.num_pdd_heads)
     projections = [_pair(tensors, f"transformer_blocks.{i}.adaln_proj.linear") for i in range(config.num_layers)]
     units = {

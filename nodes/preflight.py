@@ -45,13 +45,14 @@ def check_samplers(graph: Graph | None, outline: "Outline") -> None:
         vae = _loader(graph, inputs.get("vae"), "H3KilnVAELoader", "vae")
         if transformer and vae and "cluster" not in inputs:
             names = (field.name for field in dataclasses.fields(Request))
-            typed = {name: inputs[name] for name in names if isinstance(inputs.get(name), int | str)}
+            typed: dict[str, Any] = {"min_canvas": 32}
+            typed |= {name: inputs[name] for name in names if isinstance(inputs.get(name), int | str)}
             if not {"width", "height"} <= typed.keys():
                 typed |= {"width": 32, "height": 32}
             Job(
                 open_transformer(host.shelf().find("transformer", transformer["model"]), transformer["precision"]),
                 open_vae(host.shelf().find("vae", vae["model"])),
                 outline,
-                Request(**{"min_canvas": 32} | typed),
+                Request(**typed),
                 host.device(),
             ).check()

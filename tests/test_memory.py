@@ -30,6 +30,7 @@ from h3_kiln.loaders.budget import Readings
 from h3_kiln.loaders.cache import Host
 from h3_kiln.loaders.encoding import Encoding
 from h3_kiln.loaders.job import Job, Outline
+from h3_kiln.loaders.needs import Needs
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 
 GB, CUDA = 10**9, torch.device("cuda", 0)
@@ -248,6 +249,14 @@ def test_the_replaced_model_goes_before_the_next_is_read_and_other_models_are_as
         assert part["resident_bytes"] == part["total_bytes"]
     assert neighbour.size == 0
     assert resident(empty_cache, "encoder") > 0
+
+
+def test_room_is_made_for_work_that_holds_no_weights(deep, empty_cache, monkeypatch):
+    make(deep)
+    held = empty_cache.held()
+    monkeypatch.setenv("H3_KILN_MEMORY_GB", str(held / GB))
+    empty_cache.make_room(Needs("probing", open_transformer(at(deep)).component, [], working=held // 2), CPU)
+    assert 0.4 * held < empty_cache.held() <= held // 2
 
 
 def test_release_frees_every_tensor_with_no_help_from_the_collector(sharded, empty_cache):
