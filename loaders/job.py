@@ -13,7 +13,7 @@ from ..engine.errors import KilnError
 from ..engine.kernels import Kernels
 from ..engine.request import Request
 from ..engine.vae import ratio
-from . import working
+from . import budget, working
 from .cache import CACHE
 from .handles import TransformerHandle, VaeHandle
 from .needs import Needs
@@ -100,7 +100,9 @@ class Job:
     def decoding(self) -> Needs:
         results = working.results(self.size, self.request.batch_size)
         needs = vae_needs(self.vae, "decoder", self.canvas, self.fast, self.device, results)
-        return dataclasses.replace(needs, advice=self._advice(Job.decoding))
+        # The floats are made once decoding is over, so in one pool they take its working memory's place.
+        shared = working.floats(self.size, self.request.batch_size) if budget.is_unified(self.device) else 0
+        return dataclasses.replace(needs, working=max(needs.working - shared, 0), advice=self._advice(Job.decoding))
 
     def check(self, kernels: Kernels | None = None) -> None:
         """All that can be refused without reading a weight."""

@@ -19,7 +19,7 @@ def nbytes(entry: Entry) -> int:
 
 
 def scratch(entry: Entry) -> int:
-    return min(32 * entry.count, 3 * _GPU_CHUNK)
+    return min(56 * entry.count, 4 * _GPU_CHUNK)
 
 
 def quantise(entry: Entry, device: torch.device, tick: Tick) -> Tensors:

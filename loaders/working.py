@@ -38,7 +38,7 @@ def sampling(
     # The sequence, its rotary tables, and the latent with its velocity and noise.
     always = 2 * hidden + 96 * config.rope_freq_dim + 80 * config.in_channels
     ends = rows * 10 * hidden  # the last norm and the fp32 head
-    return _with_overhead(rows * always + max(block, ends), device)
+    return _with_overhead(rows * always + max(block, ends), device, 0.5 if kernels else 1.2)
 
 
 def encoding(config: Any, tokens: int, patches: Sequence[int], precision: str, device: torch.device) -> int:
@@ -58,10 +58,10 @@ def decoding(config: Config, canvas: Size, fast: bool, device: torch.device) -> 
     width = config["decoder_num_attention_heads"] * config["decoder_attention_head_dim"]
     count, pixels = tiles.count(*canvas), canvas[0] * canvas[1]
     rows = (tiles.TILE // ratio(config)) ** 2 + config["decoder_num_register_tokens"] + 1
-    tile = rows * width * (24 + 14 * config["decoder_ffn_mult"]) + 18 * tiles.TILE**2
+    tile = rows * width * (24 + (10 if fast else 14) * config["decoder_ffn_mult"]) + 18 * tiles.TILE**2
     if fast:
         widened = 8 * config["decoder_ffn_mult"] * width**2
-        return _with_overhead(18 * pixels + min(count, tiles.BATCH) * tile + widened, device, 0.2)
+        return _with_overhead(18 * pixels + min(count, tiles.BATCH) * tile + widened, device, 0.15)
     # Stock keeps every tile, and copies them as it stitches.
     return _with_overhead(12 * count * tiles.TILE**2 + 18 * pixels + tile, device, 0.2)
 
@@ -72,9 +72,14 @@ def vae_encoding(config: Config, size: Size, fast: bool, device: torch.device) -
         # Stock pads its one frame to three, and on a CPU may unfold all 27 taps.
         largest = max(largest, 4 * area * channels * (9 if fast else 40) + 108 * channels**2)
         area //= factor**2
-    return _with_overhead(20 * size[0] * size[1] + largest, device)
+    return _with_overhead(20 * size[0] * size[1] + largest, device, 0.4 if fast else 1.0)
+
+
+def floats(size: Size, pictures: int) -> int:
+    """Pictures as ComfyUI takes them."""
+    return 12 * size[0] * size[1] * pictures
 
 
 def results(size: Size, pictures: int) -> int:
-    """As 8-bit pixels, and as the floats that ComfyUI takes."""
-    return 15 * size[0] * size[1] * pictures
+    """As 8-bit pixels, and as floats."""
+    return 3 * size[0] * size[1] * pictures + floats(size, pictures)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import full_size
@@ -32,6 +33,7 @@ from h3_kiln.loaders.encoding import Encoding
 from h3_kiln.loaders.job import Job, Outline
 from h3_kiln.loaders.needs import Needs
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
+from h3_kiln.loaders.pipeline import kernels_for
 
 GB, CUDA = 10**9, torch.device("cuda", 0)
 
@@ -78,7 +80,8 @@ def reads(cache):
     return {(part["kind"], part["model"]): part["units_read"] for part in cache.describe()}
 
 
-def test_the_released_headers_are_accepted_and_plan_within_the_targets(released):
+def test_the_released_headers_are_accepted_and_plan_within_the_targets(released, monkeypatch):
+    fake_gpu(monkeypatch, integrated=True, cuda_free=3 * GB, available=115 * GB)
     handles = open_encoder(at(released)), open_transformer(at(released)), open_vae(at(released))
     # The published totals, which confirm that these are the real shapes.
     for folder, published in (("text_encoder", 66_714_780_128), ("transformer_diffusers", 66_289_356_032)):
@@ -87,7 +90,7 @@ def test_the_released_headers_are_accepted_and_plan_within_the_targets(released)
     beside = sum(unit.nbytes for handle in handles[::2] for unit in handle.component.units.values())
     for precision, target in (("bf16", 58), ("int8", 40)):
         job = job_for(released, precision, device=CUDA)
-        needs = job.sampling(Kernels())
+        needs = job.sampling(Kernels("native", "cudnn", "compiled", "torch", precision=precision, device="cuda"))
         assert target - 5 < (beside + needs.peak(needs.layers, False, CUDA) + job.decoding().host) / 2**30 <= target
 
 
@@ -169,7 +172,8 @@ def test_all_stay_resident_so_a_new_prompt_or_kernels_reads_nothing(plain, shard
 def room_for(folder, share, kernels="fast", precision="auto"):
     """A cap between the least that sampling needs and all of it resident."""
     job = job_for(folder, precision, width=64, height=64, min_canvas=32)
-    needs = job.sampling(Kernels() if kernels == "fast" else None)
+    job = replace(job, outline=Encoding(open_encoder(at(folder)), PROMPT, [], False, Progress()).outline)
+    needs = job.sampling(kernels_for(job, Progress()) if kernels == "fast" else None)
     least = needs.least(CPU) + 10**6
     return int(least + share * (needs.peak(needs.layers, False, CPU) - least))
 
@@ -200,7 +204,7 @@ def test_a_streamed_encoder_gives_the_same_bytes_and_leaves_the_transformer_alon
     shutil.rmtree(os.environ["H3_KILN_CACHE_DIR"] + "/encodings")
     held = resident(empty_cache, "transformer")
     needs = Encoding(open_encoder(at(sharded)), PROMPT, [Picture(picture[0])], False, Progress()).needs(CPU)
-    monkeypatch.setenv("H3_KILN_MEMORY_GB", str((held + needs.least(CPU) + 3 * 10**6) / GB))
+    monkeypatch.setenv("H3_KILN_MEMORY_GB", str((held + needs.least(CPU) + 10**6) / GB))
     assert torch.equal(encode(sharded, images=picture, encoder="nf4").segments[0].embeddings, expected)
     assert resident(empty_cache, "transformer") == held
     assert 0 < resident(empty_cache, "encoder") < needs.size(needs.layers)
