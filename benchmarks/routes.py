@@ -3,7 +3,8 @@
     .venv/bin/python benchmarks/routes.py [--size 2048x2048] [--rounds 3] [--model miniature]
 
 The overhead is the time that the client waits, less the engine's own stages in that same request (from /status) and
-less the time to compress that picture. It includes the queue, the graph, previews, files, base64 and HTTP.
+less the time to compress that picture. It includes the queue, the graph, previews, files, base64 and HTTP. In
+ComfyUI, the wait is also set against the time that the same graph took to run.
 """
 
 import argparse
@@ -67,14 +68,24 @@ def picture(url, size, seed):
 
 def overhead(url, size, seed):
     started = time.perf_counter()
-    png = base64.b64decode(picture(url, size, seed)[1]["data"][0]["b64_json"])
+    reply = picture(url, size, seed)[1]
     waited = time.perf_counter() - started
+    png = base64.b64decode(reply["data"][0]["b64_json"])
     engine = sum(stage["seconds"] for stage in ask(f"{url}/status")[1]["last_run"]["stages"])
     image = Image.open(io.BytesIO(png)).copy()
     started = time.perf_counter()
     image.save(io.BytesIO(), "png", compress_level=4)
     encoding = time.perf_counter() - started
-    return engine, encoding, waited - engine - encoding
+    return engine, encoding, waited - engine - encoding, waited - graph_seconds(url, engine + encoding)
+
+
+def graph_seconds(url, otherwise):
+    """How long ComfyUI took over the last graph, as it would for the canvas."""
+    if not url.endswith("/h3-kiln"):
+        return otherwise
+    (entry,) = ask(f"{url.removesuffix('/h3-kiln')}/history?max_items=1")[1].values()
+    events = dict(entry["status"]["messages"])
+    return (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1000
 
 
 def crowd(url, pid, first_seed):
@@ -109,9 +120,11 @@ def main():
                     f"{start.__name__}: {served} of 50 served, /health at most {slowest:.2f} s, {memory / 1e6:.0f} MB"
                 )
             runs = [overhead(url, args.size, seed) for seed in range(args.rounds)]
-            engine, encoding, added = map(statistics.median, zip(*runs, strict=True))
-            shares = ", ".join(f"{run[2] / run[0]:.1%}" for run in runs)
-            print(f"{start.__name__}: engine {engine:.2f} s, PNG {encoding:.2f} s, added {added:.3f} s ({shares})")
+            engine, encoding, *added = map(statistics.median, zip(*runs, strict=True))
+            print(f"{start.__name__}: engine {engine:.2f} s, PNG {encoding:.2f} s (medians)")
+            for column, base in enumerate(("engine and PNG", "graph")[: 2 if start is comfyui else 1]):
+                shares = ", ".join(f"{run[2 + column] / run[0]:.1%}" for run in runs)
+                print(f"  beyond the {base}: {added[column]:.3f} s; of the engine's time: {shares}")
 
 
 if __name__ == "__main__":
