@@ -35,11 +35,11 @@ class Scene:
     radius: float = 72.0
 
     @classmethod
-    def draw(cls, rng: random.Random) -> "Scene":
-        colour, ground = rng.sample(list(COLOURS), 2)
-        return cls(
-            rng.choice(SHAPES), colour, ground, rng.uniform(100, 156), rng.uniform(100, 156), rng.uniform(60, 84)
-        )
+    def draw(cls, rng: random.Random, spread: float = 1.0) -> "Scene":
+        """`spread` scales how far the place and size stray from the defaults."""
+        (colour, ground), shape = rng.sample(list(COLOURS), 2), rng.choice(SHAPES)
+        x, y, radius = (spread * rng.uniform(-reach, reach) for reach in (28, 28, 12))
+        return cls(shape, colour, ground, cls.x + x, cls.y + y, cls.radius + radius)
 
     def cover(self) -> torch.Tensor:
         """How much of each pixel the shape covers, [SIDE, SIDE]."""

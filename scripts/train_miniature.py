@@ -1,10 +1,12 @@
 """Train the embedded miniature on drawn shapes: python scripts/train_miniature.py OUTPUT_FOLDER
 
 The text encoder stays random. The latent space is fixed beforehand (the low frequencies of each 16 px patch), so the
-VAE's halves and the transformer learn apart from each other, from endless data.
+VAE's halves and the transformer learn apart from each other, from endless data. The folder holds a draft from
+the transformer's 500th step on.
 """
 
 import argparse
+import copy
 import itertools
 import math
 import random
@@ -26,6 +28,7 @@ from shapes import COLOURS, EDITS, PROMPTS, SHAPES, SIDE, Scene
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 GRID, VISION_SIDE = SIDE // 16, 64
+SPREAD = 0.4  # of the pictures that it draws from text alone
 WORDS = [*COLOURS, *SHAPES]
 RECIPE = Recipe(
     transformer={"num_attention_heads": 3, "hidden_size": 192, "num_layers": 5, "ffn_dim": 512, "rope_theta": 100.0},
@@ -48,8 +51,6 @@ RECIPE = Recipe(
 )
 _WAVES = [torch.cos((torch.arange(16) + 0.5) * math.pi * k / 16) * (2**0.5 if k else 1) for k in range(3)]
 _FILTERS = torch.stack([torch.outer(a, b) for a in _WAVES for b in _WAVES][:8]).repeat(3, 1, 1)[:, None] / 256
-# Without bf16 instructions, autocast would be several times slower than float32.
-BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def pixels(scenes: list[Scene]) -> torch.Tensor:
@@ -64,6 +65,25 @@ def rows(scenes: list[Scene]) -> torch.Tensor:
     return patchify_video_latents(latents(pixels(scenes))[:, :, None], (1, 2, 2)).view(len(scenes), -1, 96)
 
 
+class Muon(torch.optim.Optimizer):
+    """torch's own Muon always multiplies in bf16, which without bf16 instructions costs more than the whole step."""
+
+    def __init__(self, matrices: list[torch.nn.Parameter]) -> None:
+        super().__init__(matrices, {"lr": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        rate = self.param_groups[0]["lr"]
+        for weight in self.param_groups[0]["params"]:
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
+            update, tall = weight.grad.lerp(momentum, 0.95), weight.shape[0] > weight.shape[1]
+            x = (update.T if tall else update) / update.norm().clamp(min=1e-7)
+            for _ in range(5):
+                gram = x @ x.T
+                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            weight.mul_(1 - 0.01 * rate).sub_(x.T if tall else x, alpha=0.2 * max(weight.shape) ** 0.5 * rate)
+
+
 def fit(name: str, model: torch.nn.Module, steps: int, rate: float, loss_at: Callable[[int], torch.Tensor]) -> None:
     """Muon for the blocks' matrices, AdamW for the rest, with a short warm-up and a linear decay."""
     named = list(model.named_parameters())
@@ -72,8 +92,7 @@ def fit(name: str, model: torch.nn.Module, steps: int, rate: float, loss_at: Cal
         torch.optim.AdamW([p for n, p in named if n not in hidden], rate, (0.9, 0.98), weight_decay=0, fused=True)
     ]
     if hidden:
-        matrices = [p for n, p in named if n in hidden]
-        optimisers.append(torch.optim.Muon(matrices, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"))
+        optimisers.append(Muon([p for n, p in named if n in hidden]))
     started, total = time.monotonic(), 0.0
     for step in range(steps):
         loss = loss_at(step)
@@ -95,8 +114,7 @@ def train_vae(vae: Any, rng: random.Random, scale: float) -> None:
         code = latents(target)
         # Noise teaches it to forgive what six steps leave behind.
         code += torch.randn_like(code) * 0.15 * torch.rand(len(code), 1, 1, 1)
-        with torch.autocast("cpu", enabled=BF16):
-            error = vae.decoder(vae.post_quant_conv(code)).float() - target
+        error = vae.decoder(vae.post_quant_conv(code)) - target
         return error.square().mean() + 0.2 * error.abs().mean()
 
     def encoder_loss(_: int) -> torch.Tensor:
@@ -136,8 +154,14 @@ def encode(parts: Parts, prompts: list[str], scenes: list[Scene] | None = None) 
     return result.hidden_states[50], (torch.tensor(ids[0]) < parts.encoder.config.vision_start_token_id).long()
 
 
-def train_transformer(parts: Parts, rng: random.Random, scale: float) -> None:
-    combos = list(itertools.product(SHAPES, COLOURS, COLOURS))
+def part_heads(parts: Parts) -> Parts:
+    for head in parts.transformer.pdd_proj_out:
+        head.weight, head.bias = (torch.nn.Parameter(p.detach().clone()) for p in (head.weight, head.bias))
+    return parts
+
+
+def train_transformer(parts: Parts, rng: random.Random, scale: float, draft: Callable[[], object]) -> None:
+    combos, taken = list(itertools.product(SHAPES, COLOURS, COLOURS)), itertools.count()
     texts = [encode(parts, [text.format(shape=s, colour=c, ground=g) for s, c, g in combos]) for text in PROMPTS]
     # Each instruction is encoded beside unrelated pictures, so the edit is learned from the reference's latent.
     edits = [
@@ -146,8 +170,12 @@ def train_transformer(parts: Parts, rng: random.Random, scale: float) -> None:
     ]
 
     def loss_at(step: int) -> torch.Tensor:
+        if step % 500 == 499:
+            draft()
         editing = step % 5 == 4
-        scenes = [Scene.draw(rng) for _ in range(12 if editing else 16)]
+        # While shapes wander widely, their names explain so little of the loss that it learns to ignore them.
+        spread = 1.0 if editing else SPREAD * min(0.1 + next(taken) / 1500, 1)
+        scenes = [Scene.draw(rng, spread) for _ in range(12 if editing else 16)]
         if editing:
             bank = rng.choice(edits)
             embeds, tags = torch.stack([bank[s.colour][0][rng.randrange(32)] for s in scenes]), bank["red"][1]
@@ -167,19 +195,17 @@ def train_transformer(parts: Parts, rng: random.Random, scale: float) -> None:
             tags, [(GRID, GRID)] * editing, GRID, GRID, (1, 2, 2), 0
         )
         times = torch.zeros_like(kinds).index_fill_(0, image_rows[:held], 1)
-        with torch.autocast("cpu", enabled=BF16):
-            velocity = parts.transformer(
-                state, embeds, torch.tensor([1 - sigma, 0.999]), times, kinds, positions, image_rows, text_rows, head
-            ).sample
-        return F.mse_loss(velocity[:, held:].float(), clean - noise)
+        velocity = parts.transformer(
+            state, embeds, torch.tensor([1 - sigma, 0.999]), times, kinds, positions, image_rows, text_rows, head
+        ).sample
+        return F.mse_loss(velocity[:, held:], clean - noise)
 
     # The six heads start as one, so that they agree on what the blocks should hand them.
     for head in parts.transformer.pdd_proj_out[1:]:
         head.weight, head.bias = parts.transformer.pdd_proj_out[0].weight, parts.transformer.pdd_proj_out[0].bias
-    fit("transformer", parts.transformer, int(6500 * scale), 2e-3, loss_at)
-    for head in parts.transformer.pdd_proj_out:
-        head.weight, head.bias = (torch.nn.Parameter(p.detach().clone()) for p in (head.weight, head.bias))
-    fit("heads", parts.transformer, int(500 * scale), 1e-4, loss_at)
+    fit("transformer", parts.transformer, int(4000 * scale), 2e-3, loss_at)
+    part_heads(parts)
+    fit("heads", parts.transformer, int(200 * scale), 1e-4, loss_at)
 
 
 def main() -> None:
@@ -187,12 +213,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--scale", type=float, default=1.0, help="share of the usual number of steps")
     args = parser.parse_args()
-    parts, rng = build(RECIPE), random.Random(0)
+    parts = build(RECIPE)
     # These two learn, which goes better from their usual initialisation.
     parts.transformer = MiniMaxH3ImageTransformer2DModel.from_config(parts.transformer.config)
     parts.vae = AutoencoderKLMiniMaxH3Image.from_config(parts.vae.config)
-    train_transformer(parts, rng, args.scale)
-    train_vae(parts.vae, rng, args.scale)
+    train_vae(parts.vae, random.Random(0), args.scale)
+    torch.manual_seed(0)
+    # Saving rounds the weights in place, so drafts are made from a copy.
+    train_transformer(parts, random.Random(2), args.scale, lambda: part_heads(copy.deepcopy(parts)).save(args.folder))
     parts.save(args.folder)
 
 
