@@ -14,6 +14,13 @@ SETTINGS = {
     "Comfy.Graph.CanvasInfo": False,
     "LiteGraph.Canvas.MaximumFps": 5,  # drawn in software, on the cores that the model needs
 }
+# Presses Run, and gives the message that ends the run.
+QUEUE = """() => new Promise((resolve, reject) => {
+  for (const end of ["execution_success", "execution_error"])
+    app.api.addEventListener(end, (event) => resolve(event.detail), {once: true});
+  setTimeout(() => reject(Error("the graph did not finish")), 180000);
+  app.queuePrompt(0);
+})"""
 
 
 def find_chromium() -> str | None:

@@ -1,4 +1,5 @@
-"""Writes workflows/: each template as ComfyUI's own frontend saves it, its API form, and its thumbnail.
+"""Writes workflows/: each template as ComfyUI's own frontend saves it, its API form and its thumbnail; and the
+README's screenshot.
 
 .venv/bin/python scripts/templates.py
 """
@@ -10,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from browser import open_frontend
+from browser import QUEUE, open_frontend
 from install import ROOT, comfyui_for_tests
 from PIL import Image, ImageDraw, ImageFont
+from playwright.sync_api import Page
 from server import Server, link
 from shapes import Scene
 
@@ -59,7 +61,8 @@ BUILD = """async (nodes) => {
   const {workflow, output} = await app.graphToPrompt();
   const right = 520 + Math.max(...nodes.map((spec) => spec.column)) * (WIDTH + GAP);
   const scale = Math.min(1, 1580 / right, 820 / Math.max(...Object.values(bottoms)));
-  workflow.extra = {ds: {scale: Math.round(scale * 100) / 100, offset: [Math.round(90 / scale) - 100, Math.round(150 / scale) - TOP]}};
+  const offset = [Math.round(90 / scale) - 100, Math.round(150 / scale) - TOP];
+  workflow.extra = {ds: {scale: Math.round(scale * 100) / 100, offset}};
   delete workflow.id;
   return {workflow, output};
 }"""
@@ -244,19 +247,34 @@ def thumbnails() -> dict[Callable[[Graph], None], Image.Image]:
     }
 
 
+def screenshot(page: Page) -> None:
+    workflow = json.loads((ROOT / "workflows/miniature_demo.json").read_text())
+    page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
+    page.evaluate("app.graph.nodes.flatMap((n) => n.widgets).find((w) => w.value === 'randomize').value = 'fixed'")
+    page.evaluate(QUEUE)
+    page.get_by_text("Job completed").wait_for()
+    page.get_by_text("Job completed").wait_for(state="hidden")
+    (ROOT / "docs/images").mkdir(exist_ok=True)
+    page.screenshot(path=ROOT / "docs/images/graph.png", clip={"x": 64, "y": 96, "width": 1536, "height": 600})
+
+
 def main() -> None:
     folder = ROOT / "workflows"
     (folder / "api").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
         base = Path(name)
         link(base / "custom_nodes/h3-kiln", ROOT)
-        with Server(comfyui_for_tests(), base, ["--cpu"]) as server, open_frontend(server) as page:
+        with (
+            Server(comfyui_for_tests(), base, ["--cpu", "--preview-method=auto"]) as server,
+            open_frontend(server) as page,
+        ):
             for describe, picture in thumbnails().items():
                 describe(graph := Graph())
                 saved = page.evaluate(BUILD, json.loads(json.dumps(graph.nodes)))
                 (folder / f"{describe.__name__}.json").write_text(json.dumps(saved["workflow"], indent=1) + "\n")
                 (folder / f"api/{describe.__name__}.json").write_text(json.dumps(saved["output"], indent=1) + "\n")
                 picture.save(folder / f"{describe.__name__}.jpg", quality=88)
+            screenshot(page)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from PIL import Image
 from skimage import data
 
 TEMPLATES = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
+GRAPHS = ROOT / "tests/frozen/graphs"
 PHOTO_SIZE = (226, 150)
 MASK = (60, 40, 130, 110)
 # What each template saves once it is cut down. expand_prompt needs a language model, so it is only validated.

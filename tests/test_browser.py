@@ -1,22 +1,17 @@
 """ComfyUI's real frontend in Chromium. Set SCREENSHOTS to a folder to keep a picture of each test's end."""
 
 import itertools
+import json
 import os
 from pathlib import Path
 
 import pytest
-from browser import find_chromium, open_frontend
-from shrunk import SIZES, TEMPLATES, changes, photo, read
+from browser import QUEUE, find_chromium, open_frontend
+from shrunk import GRAPHS, SIZES, TEMPLATES, changes, photo, read
 
 pytestmark = pytest.mark.skipif(not find_chromium() and not os.environ.get("CI"), reason="needs Chromium")
 
 NOTES = "app.graph.nodes.flatMap((n) => n.widgets ?? []).filter((w) => w.lines).map((w) => w.element.value)"
-QUEUE = """() => new Promise((resolve, reject) => {
-  for (const end of ["execution_success", "execution_error"])
-    app.api.addEventListener(end, (event) => resolve(event.detail), {once: true});
-  setTimeout(() => reject(Error("the graph did not finish")), 180000);
-  app.queuePrompt(0);
-})"""
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +138,28 @@ def test_a_dropped_png_restores_its_graph_and_gives_the_picture_again(page, comf
     again = comfy.wait(page.evaluate(QUEUE)["prompt_id"])
     assert node_id(page, "H3KilnSampler") not in again.cached
     assert again.images[0].tobytes() == first.images[0].tobytes()
+
+
+@pytest.mark.parametrize("path", sorted(GRAPHS.glob("*.workflow.json")), ids=lambda path: path.name)
+def test_a_frozen_workflow_opens_with_the_values_it_was_saved_with(page, path):
+    load(page, json.loads(path.read_text()))
+    frozen = json.loads(path.with_name(path.name.replace(".workflow.", ".api.")).read_text())["graph"]
+    now = saved(page)["output"]
+    assert now.keys() == frozen.keys()
+    for node in frozen:
+        assert {name: now[node]["inputs"].get(name) for name in frozen[node]["inputs"]} == frozen[node]["inputs"]
+
+
+def test_a_nodes_help_page_opens(page):
+    load(page, read("miniature_demo"))
+    page.evaluate(
+        """(id) => {
+          app.canvas.selectItems([app.graph.getNodeById(id)]);
+        }""",
+        node_id(page, "H3KilnSampler"),
+    )
+    page.get_by_test_id("info-button").click(timeout=20_000)
+    page.get_by_text("The canvas is the size rounded").wait_for(state="attached", timeout=20_000)
 
 
 def test_16_wired_references_survive_save_and_reload(page):

@@ -127,6 +127,7 @@ def test_comfyui_survives_a_killed_worker_and_unload_models_ends_the_next_ones(s
     long["cluster"]["inputs"]["mode"] = "split"
     error = site.comfy.events(long, kill).result.error
     assert error.startswith(f"Worker 2 ({SECOND}") and "died" in error and time.monotonic() - killed[0] < 30
+    assert site.comfy.run(graph(encoder="bf16", seed=3)).error is None
     assert "Split over 2" in site.comfy.run(clustered(seed=3)).text
     started = [*site.workers(site.head), *site.workers(site.second), *psutil.Process(site.comfy.pid).children()]
     site.comfy.post("/free", {"unload_models": True})
