@@ -57,6 +57,9 @@ class _Collecting(Progress):
     def update(self, stage: str, done: int, total: int) -> None:
         self.progress.update(stage, done, total)
 
+    def inform(self, text: str) -> None:
+        self.progress.inform(text)
+
     def warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
@@ -179,8 +182,12 @@ class Runner:
         return made
 
     def _run_on_cluster(self, orders: Iterable[Order], progress: Progress) -> Iterator[Made]:
-        """Orders that differ only in their prompts go together, so that the workers can share them out."""
-        for _, run in itertools.groupby(orders, lambda o: (o.request, o.images, o.mask, o.soft_start)):
+        """Orders that differ only in prompt and seed go together, so that the workers can share them out."""
+
+        def rest(order: Order) -> tuple[object, ...]:
+            return dataclasses.replace(order.request, seed=0), order.images, order.mask, order.soft_start
+
+        for _, run in itertools.groupby(orders, rest):
             while alike := list(itertools.islice(run, 16)):
                 yield from self._share(alike, progress)
 
@@ -189,9 +196,9 @@ class Runner:
         collecting = _Collecting(progress, warnings)
         try:
             work, prompts = _read(orders[0], collecting), [order.prompt for order in orders]
-            models = self.encoder, self.transformer, self.vae
+            models, seeds = (self.encoder, self.transformer, self.vae), [order.request.seed for order in orders]
             batches = self._group.generate(
-                *models, prompts, work.pictures, orders[0].soft_start, work.request, collecting
+                *models, prompts, work.pictures, orders[0].soft_start, work.request, collecting, seeds
             )
             return [Made(work.images(pixels), warnings) for pixels in batches]
         except ClusterError:

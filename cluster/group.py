@@ -85,12 +85,16 @@ class Group:
         soft_start: bool,
         request: Request,
         progress: Progress,
+        seeds: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
-        """[batch, height, width, 3] uint8 for each prompt. Every prompt gets the request's seeds."""
+        """[batch, height, width, 3] uint8 for each prompt. `seeds` gives each its own in place of the request's."""
         outlines = [Encoding(encoder, prompt, pictures, soft_start, progress).outline for prompt in prompts]
         if not outlines:
             return []
         jobs = self._jobs(transformer, vae, outlines, request)
+        if seeds is not None:
+            requests = (dataclasses.replace(request, seed=seed) for seed in seeds)
+            jobs = [dataclasses.replace(job, request=own) for job, own in zip(jobs, requests, strict=True)]
         with self._ready(progress) as crew:
             split = self._check(crew, jobs, progress)
             conditionings = self._encode(crew, encoder, prompts, pictures, soft_start, progress)
@@ -136,7 +140,7 @@ class Group:
         if split and (obstacle := _obstacle(jobs[0], count)):
             if self.mode == "split":
                 raise _unsplittable(obstacle)
-            progress.inform(f"One worker makes this picture, since {obstacle}.")
+            progress.warn(f"One worker makes this picture, since {obstacle}.")
             split = False
         largest = max(jobs, key=lambda job: job.tokens)
         asked = {"job": _plain(largest, 0)}
@@ -172,20 +176,19 @@ class Group:
     def _sample(
         crew: Crew, jobs: Sequence[Job], conditionings: Sequence[Conditioning], split: bool, progress: Progress
     ) -> list[pipeline.Result]:
-        first, request = jobs[0], jobs[0].request
+        first, batch = jobs[0], jobs[0].request.batch_size
         asked = {"job": _plain(first, 0), "outline": dataclasses.asdict(first.outline)}
         chosen = dict(crew.spread("choose", [asked], progress))[0]
         kernels = chosen["kernels"] and Kernels(**chosen["kernels"])
-        plain = [_plain(first, seed) for seed in request.seeds]
         tasks = [
-            {"job": job, "conditioning": wire.from_conditioning(conditioning), "split": split, **chosen}
-            for conditioning in conditionings
-            for job in plain
+            {"job": _plain(job, seed), "conditioning": wire.from_conditioning(conditioning), "split": split, **chosen}
+            for job, conditioning in zip(jobs, conditionings, strict=True)
+            for seed in job.request.seeds
         ]
         made = dict((crew.split if split else crew.spread)("picture", tasks, progress))
         results = []
         for number, job in enumerate(jobs):
-            parts = [made.pop(number * len(plain) + index) for index in range(len(plain))]
+            parts = [made.pop(number * batch + index) for index in range(batch)]
             pixels, latents = (torch.cat([part[name] for part in parts]) for name in ("pixels", "latents"))
             stages = [Stage(**stage) for part in parts for stage in part["stages"]]
             results.append(dataclasses.replace(pipeline.finish(job, pixels, latents, kernels), stages=stages))

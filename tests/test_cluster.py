@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from skimage import data
 
 from h3_kiln import Kiln
+from h3_kiln.api.order import Order
 from h3_kiln.cluster.options import ClusterError
 from h3_kiln.engine.errors import KilnError, NoRoomError, NotFiniteError
 from h3_kiln.engine.pictures import Picture
@@ -124,6 +125,15 @@ def test_spread_pictures_are_one_machines_and_in_order(kiln, group, sharded, ker
     assert bar == sorted(bar) and bar[-1] == 600
 
 
+def test_lines_with_seeds_of_their_own_are_spread_too(kiln, group, sharded):
+    progress = Watcher()
+    orders = [Order(prompt, Request(seed=seed, **SMALL)) for prompt, seed in zip(PROMPTS, (9, 2, 9), strict=True)]
+    made = list(kiln._runner.run(orders, progress))
+    assert [line[:6] for line in progress.said if " over 2" in line] == ["Spread"]
+    for order, each in zip(orders, made, strict=True):
+        assert each.images[0].tobytes() == make(sharded, order.prompt, seed=order.request.seed).images[0].tobytes()
+
+
 def test_a_split_batch_is_its_seeds_one_by_one(group, sharded):
     batches = generate(group, sharded, PROMPTS[:2], mode="split", seed=7, batch_size=2)
     singles = [generate(group, sharded, [prompt], seed=seed)[0] for prompt in PROMPTS[:2] for seed in (7, 8)]
@@ -159,7 +169,7 @@ def test_what_cannot_be_split_is_refused_or_said(group, sharded):
     progress = Watcher()
     pixels = generate(group, sharded, progress=progress, width=32, height=32)[0]
     assert torch.equal(pixels, make(sharded, width=32, height=32).pixels)
-    assert any("One worker makes this picture" in line for line in progress.said)
+    assert any("One worker makes this picture" in line for line in progress.warnings)
 
 
 class Stop(BaseException):
