@@ -1,6 +1,7 @@
 """Qwen3-VL up to the layer whose output is the conditioning, with transformers' own arithmetic."""
 
 import contextlib
+import copy
 from typing import Any
 
 import torch
@@ -28,8 +29,11 @@ def encode(
     config: Any, weights: Weights, ids: list[int], vision: Tensors, device: torch.device, progress: Progress
 ) -> torch.Tensor:
     """[tokens, width] on the CPU. `vision` is the image processor's output, or empty."""
+    # The layers come from `weights`, and building empty ones would take a fifth of a second each time.
+    hollow = copy.deepcopy(config)
+    hollow.text_config.num_hidden_layers = hollow.vision_config.depth = 0
     with torch.device("meta"):
-        model = Qwen3VLModel(config)
+        model = Qwen3VLModel(hollow)
     text = model.language_model
     pacer, done = Pacer(device), iter(range(1, LAYERS + 1))
     with contextlib.ExitStack() as stack:
