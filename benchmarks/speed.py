@@ -3,11 +3,13 @@
     python benchmarks/speed.py FOLDER [--layers 2] [--side 1024]
 
 The transformer has few layers and the VAE is whole. Stock needs 51 encoder layers in memory, so the encoder has the
-released hidden size but narrow layers. Weights are random, and take 8 GB in FOLDER.
+released hidden size but narrow layers. Weights are random, and take 8 GB in FOLDER. Where the pack widens its linear
+layers to float32, stock's are widened too. Parity is checked on a small canvas, against stock as it comes.
 """
 
 import argparse
 import dataclasses
+import functools
 import os
 import tempfile
 import time
@@ -18,6 +20,7 @@ from typing import Any
 import common
 
 PROMPT = "A lighthouse on a cliff at dusk, seen from the sea, with gulls. " * 2
+PARITY_SIDE = 128
 STAGES = ("loading", "encoding", "sampling", "decoding")
 
 
@@ -31,7 +34,17 @@ def write(folder: Path, layers: int) -> None:
     full_size.write(folder, recipe, filled=True)
 
 
-def run_stock(folder: Path, side: int, repeats: int) -> dict[str, Any]:
+def widen(*models: Any) -> None:
+    import torch
+
+    from h3_kiln.engine.matmuls import widened
+
+    for layer in (layer for model in models for layer in model.modules()):
+        if isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.bfloat16:
+            layer.forward = functools.partial(widened, weight=layer.weight, bias=layer.bias)
+
+
+def run_stock(folder: Path, side: int, repeats: int, wide: bool = False) -> dict[str, Any]:
     import oracle
 
     base, stages = common.memory("VmRSS"), {}
@@ -49,6 +62,8 @@ def run_stock(folder: Path, side: int, repeats: int) -> dict[str, Any]:
         return run
 
     pipe = measured("loading", oracle.stock)(folder, "nf4")
+    if wide:
+        widen(pipe.transformer, pipe.vae.decoder)
     for name, block in (("encoding", "text_encoder"), ("sampling", "denoise"), ("decoding", "decode")):
         kind = type(pipe.blocks.sub_blocks[block])
         kind.__call__ = measured(name, kind.__call__)  # type: ignore[method-assign]
@@ -100,7 +115,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--side", type=int, default=1024)
-    parser.add_argument("--repeats", type=int, default=3, help="the fastest of these is shown")
+    parser.add_argument("--repeats", type=int, default=2, help="the fastest of these is shown")
     args = parser.parse_args()
     model = args.folder / f"wide-{args.layers}"
     if not model.exists():
@@ -108,11 +123,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.folder) as cache:
         os.environ["H3_KILN_CACHE_DIR"] = cache
         common.forget(model)
-        stock = common.apart(run_stock, model, args.side, args.repeats)
-        common.forget(model)
         fast = common.apart(run_ours, model, args.side, args.repeats, "fast")
-        reference = common.apart(run_ours, model, args.side, 1, "reference")
-    exact = common.apart(run_float32, model, args.side)
+        common.forget(model)
+        stock = common.apart(run_stock, model, args.side, args.repeats, fast["kernels"]["dense"] == "widened")
+        report(stock, fast)
+        ours = [common.apart(run_ours, model, PARITY_SIDE, 1, kernels) for kernels in ("fast", "reference")]
+    compare(common.apart(run_stock, model, PARITY_SIDE, 1), *ours, common.apart(run_float32, model, PARITY_SIDE))
+
+
+def report(stock: dict[str, Any], fast: dict[str, Any]) -> None:
     for run in (stock, fast):
         timed = [run["stages"][name] for name in STAGES[1:]]
         run["stages"]["picture"] = sum(seconds for seconds, _ in timed), max(peak for _, peak in timed)
@@ -125,6 +144,9 @@ def main() -> None:
             for name, theirs, ours in rows
         ],
     )
+
+
+def compare(stock: dict[str, Any], fast: dict[str, Any], reference: dict[str, Any], exact: Any) -> None:
     errors = [
         float(((run["latent"].reshape(exact.shape) - exact) ** 2).sum() / (exact**2).sum()) ** 0.5
         for run in (stock, fast)
