@@ -7,6 +7,7 @@ the transformer's 500th step on.
 
 import argparse
 import copy
+import functools
 import itertools
 import math
 import random
@@ -160,52 +161,106 @@ def part_heads(parts: Parts) -> Parts:
     return parts
 
 
-def train_transformer(parts: Parts, rng: random.Random, scale: float, draft: Callable[[], object]) -> None:
-    combos, taken = list(itertools.product(SHAPES, COLOURS, COLOURS)), itertools.count()
-    texts = [encode(parts, [text.format(shape=s, colour=c, ground=g) for s, c, g in combos]) for text in PROMPTS]
-    # Each instruction is encoded beside unrelated pictures, so the edit is learned from the reference's latent.
-    edits = [
-        {c: encode(parts, [text.format(colour=c)] * 32, [Scene.draw(rng) for _ in range(32)]) for c in COLOURS}
-        for text in EDITS
-    ]
+def nearest(scene: Scene, drawn: torch.Tensor) -> Scene:
+    """The scene with the place and size of the figure in a picture's rows."""
+    means = drawn.view(GRID // 2, GRID // 2, 3, 8, 2, 2)[:, :, :, 0].permute(0, 3, 1, 4, 2).reshape(GRID, GRID, 3)
+    ground, colour = ((torch.tensor(COLOURS[n]) - MEAN.flatten()) / STD.flatten() for n in (scene.ground, scene.colour))
+    found = F.threshold((means - ground) @ (colour - ground) / (colour - ground).square().sum(), 0.1, 0).clamp(max=1)
+    ideal, axis = F.avg_pool2d(scene.cover()[None], 16)[0], (torch.arange(GRID) + 0.5) * 16
+    grown = float(found.sum() / ideal.sum()) ** 0.5
+    x, y = (float(axis @ (found.sum(dim) / found.sum() - ideal.sum(dim) / ideal.sum())) for dim in (0, 1))
+    return replace(scene, x=scene.x + x, y=scene.y + y, radius=scene.radius * grown) if 0.7 < grown < 1.4 else scene
 
-    def loss_at(step: int) -> torch.Tensor:
-        if step % 500 == 499:
-            draft()
-        editing = step % 5 == 4
-        # While shapes wander widely, their names explain so little of the loss that it learns to ignore them.
-        spread = 1.0 if editing else SPREAD * min(0.1 + next(taken) / 1500, 1)
-        scenes = [Scene.draw(rng, spread) for _ in range(12 if editing else 16)]
+
+class Lessons:
+    """The transformer's losses."""
+
+    def __init__(self, parts: Parts, rng: random.Random) -> None:
+        self.model, self.rng, self.drawn = parts.transformer, rng, 0
+        self.combos = list(itertools.product(SHAPES, COLOURS, COLOURS))
+        self.texts = [
+            encode(parts, [text.format(shape=s, colour=c, ground=g) for s, c, g in self.combos]) for text in PROMPTS
+        ]
+        # Each instruction is encoded beside unrelated pictures, so the edit is learned from the reference's latent.
+        self.edits = [
+            {c: encode(parts, [text.format(colour=c)] * 32, [Scene.draw(rng) for _ in range(32)]) for c in COLOURS}
+            for text in EDITS
+        ]
+        self.corrections: list[Callable[[], torch.Tensor]] = []
+
+    def prompts(self, scenes: list[Scene], editing: bool) -> tuple[torch.Tensor, torch.Tensor]:
         if editing:
-            bank = rng.choice(edits)
-            embeds, tags = torch.stack([bank[s.colour][0][rng.randrange(32)] for s in scenes]), bank["red"][1]
+            bank = self.rng.choice(self.edits)
+            embeds, tags = torch.stack([bank[s.colour][0][self.rng.randrange(32)] for s in scenes]), bank["red"][1]
         else:
-            embeds, tags = rng.choice(texts)
-            embeds = embeds[[combos.index((s.shape, s.colour, s.ground)) for s in scenes]]
+            embeds, tags = self.rng.choice(self.texts)
+            embeds = embeds[[self.combos.index((s.shape, s.colour, s.ground)) for s in scenes]]
         # Noise stands in for what nf4 does to the encoder.
-        embeds = embeds + 0.15 * embeds.std() * torch.randn_like(embeds)
-        head = rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5])
-        sigma, clean = SIGMAS[head], rows(scenes)
+        return embeds + 0.15 * embeds.std() * torch.randn_like(embeds), tags
+
+    @functools.cached_property
+    def frozen(self) -> Any:
+        """Aiming at its own current pictures, the model would drift."""
+        return copy.deepcopy(self.model).requires_grad_(False)
+
+    @staticmethod
+    def velocity(model: Any, state: torch.Tensor, embeds: torch.Tensor, tags: torch.Tensor, head: int) -> torch.Tensor:
+        references = [(GRID, GRID)] * (state.shape[1] > (GRID // 2) ** 2)
+        positions, kinds, image_rows, text_rows, held = build_image_packed_sequence(
+            tags, references, GRID, GRID, (1, 2, 2), 0
+        )
+        times, uses = (
+            torch.tensor([1 - SIGMAS[head], 0.999]),
+            torch.zeros_like(kinds).index_fill_(0, image_rows[:held], 1),
+        )
+        return model(state, embeds, times, uses, kinds, positions, image_rows, text_rows, head).sample[:, held:]
+
+    def denoise(self, step: int) -> torch.Tensor:
+        editing, rng = step % 5 == 4, self.rng
+        # While shapes wander widely, their names explain so little of the loss that it learns to ignore them.
+        spread = 1.0 if editing else SPREAD * min(0.1 + self.drawn / 1500, 1)
+        self.drawn += not editing
+        scenes = [Scene.draw(rng, spread) for _ in range(12 if editing else 16)]
+        text = self.prompts(scenes, editing)
+        head, clean = rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5]), rows(scenes)
         noise = torch.randn_like(clean)
-        state = torch.lerp(clean, noise, sigma)
+        state = torch.lerp(clean, noise, SIGMAS[head])
         if editing:
             source = rows([replace(s, colour=rng.choice([c for c in COLOURS if c != s.ground])) for s in scenes])
             state = torch.cat([source + 0.1 * torch.randn_like(source), state], dim=1)
-        positions, kinds, image_rows, text_rows, held = build_image_packed_sequence(
-            tags, [(GRID, GRID)] * editing, GRID, GRID, (1, 2, 2), 0
-        )
-        times = torch.zeros_like(kinds).index_fill_(0, image_rows[:held], 1)
-        velocity = parts.transformer(
-            state, embeds, torch.tensor([1 - sigma, 0.999]), times, kinds, positions, image_rows, text_rows, head
-        ).sample
-        return F.mse_loss(velocity[:, held:], clean - noise)
+        return F.mse_loss(self.velocity(self.model, state, *text, head), clean - noise)
+
+    def correct(self, step: int) -> torch.Tensor:
+        """Six steps leave a lumpy figure. From each state on its own way there, it learns to aim at a clean one."""
+        if step % 5 == 4:
+            return self.denoise(step)
+        if not self.corrections:
+            scenes = [Scene.draw(self.rng, 0) for _ in range(16)]
+            text, states = self.prompts(scenes, False), [torch.randn_like(rows(scenes))]
+            for head, (now, then) in enumerate(itertools.pairwise(SIGMAS)):
+                states.append(states[-1] + (now - then) * self.velocity(self.frozen, states[-1], *text, head))
+            clean = rows(list(map(nearest, scenes, states[-1])))
+
+            def loss(head: int) -> torch.Tensor:
+                return F.mse_loss(
+                    self.velocity(self.model, states[head], *text, head), (clean - states[head]) / SIGMAS[head]
+                )
+
+            self.corrections = [functools.partial(loss, head) for head in self.rng.sample(range(6), 6)]
+        return self.corrections.pop()()
+
+
+def train_transformer(parts: Parts, lessons: Lessons, scale: float, draft: Callable[[], object]) -> None:
+    def denoise(step: int) -> torch.Tensor:
+        if step % 500 == 499:
+            draft()
+        return lessons.denoise(step)
 
     # The six heads start as one, so that they agree on what the blocks should hand them.
     for head in parts.transformer.pdd_proj_out[1:]:
         head.weight, head.bias = parts.transformer.pdd_proj_out[0].weight, parts.transformer.pdd_proj_out[0].bias
-    fit("transformer", parts.transformer, int(4000 * scale), 2e-3, loss_at)
-    part_heads(parts)
-    fit("heads", parts.transformer, int(200 * scale), 1e-4, loss_at)
+    fit("transformer", parts.transformer, int(4000 * scale), 2e-3, denoise)
+    fit("heads", part_heads(parts).transformer, int(200 * scale), 1e-4, denoise)
 
 
 def main() -> None:
@@ -219,8 +274,10 @@ def main() -> None:
     parts.vae = AutoencoderKLMiniMaxH3Image.from_config(parts.vae.config)
     train_vae(parts.vae, random.Random(0), args.scale)
     torch.manual_seed(0)
+    lessons = Lessons(parts, random.Random(2))
     # Saving rounds the weights in place, so drafts are made from a copy.
-    train_transformer(parts, random.Random(2), args.scale, lambda: part_heads(copy.deepcopy(parts)).save(args.folder))
+    train_transformer(parts, lessons, args.scale, lambda: part_heads(copy.deepcopy(parts)).save(args.folder))
+    fit("corrections", parts.transformer, int(600 * args.scale), 5e-4, lessons.correct)
     parts.save(args.folder)
 
 
