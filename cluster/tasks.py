@@ -11,16 +11,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..engine import vae as autoencoder
 from ..engine.kernels import Kernels
 from ..engine.progress import Progress
 from ..engine.request import Request
-from ..engine.tiles import Share
 from ..loaders import budget, forecast, pipeline, settings
 from ..loaders.cache import CACHE
 from ..loaders.encoding import Encoding
 from ..loaders.job import Job, Outline
-from ..loaders.kernel_choices import choose_kernels
 from . import sameness, wire
 from .peers import Peers
 from .ulysses import SplitBlocks
@@ -103,31 +100,20 @@ class Tasks:
         progress.inform(f"One picture on one worker: {forecast.describe(opened, kernels)}")
         return {"kernels": kernels and dataclasses.asdict(kernels)}
 
-    def _kernels(self, job: Job, chosen: Plain | None, progress: Progress) -> Kernels | None:
-        """Another worker's choice, checked on this one's device."""
-        if chosen is None:
-            return None
-        wanted, config = Kernels(**chosen), job.transformer.config
-        return choose_kernels(self.device, config, wanted.precision, wanted.attention, progress, wanted.describe())
-
-    def _decode(
-        self, job: Job, latents: torch.Tensor, kernels: Kernels | None, progress: Progress, share: Share | None
-    ) -> torch.Tensor:
-        with CACHE.hold(job.decoding(), self.device, progress) as weights:
-            decode = functools.partial(autoencoder.decode, job.vae.config, weights.get("decoder"))
-            pictures = (decode(latent[None, :, 0], kernels, progress, share) for latent in latents)
-            return torch.stack([pipeline.resize(picture, job.size) for picture in pictures])
-
     def picture(
         self, progress: Progress, job: Plain, conditioning: Plain, kernels: Plain | None, split: bool = False
     ) -> Plain:
         read = wire.to_conditioning(conditioning)
         opened = self._job(job, Outline.of(read))
-        chosen = self._kernels(opened, kernels, progress)
+        # Another worker's choice, checked on this one's device.
+        chosen = pipeline.kernels_for(opened, progress, Kernels(**kernels).describe() if kernels else None)
         runner = (
             functools.partial(SplitBlocks, opened.transformer.config, chosen, self.peers) if split and chosen else None
         )
         latents = pipeline.sample(opened, read, chosen, progress, runner)
-        pixels = self._decode(opened, latents, chosen, progress, self.peers.share if split else None)
+        share = self.peers.share if split else None
+        pixels = pipeline.decode(
+            opened.vae, latents, opened.size, opened.decoding(), chosen, self.device, progress, share
+        )
         stages = [dataclasses.asdict(stage) for stage in pipeline.finish(opened, pixels, latents, chosen).stages]
         return {} if split and self.peers.rank else {"pixels": pixels, "latents": latents, "stages": stages}

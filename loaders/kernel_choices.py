@@ -47,6 +47,7 @@ def choose_kernels(
     attention: str,
     progress: Progress,
     forced: Mapping[str, str] | None = None,
+    before_trial: Callable[[], None] | None = None,
 ) -> Kernels:
     """Without `config`, only the dense linear is chosen. `forced`, from `Kernels.describe`, beats the setting."""
     if attention not in ATTENTIONS:
@@ -57,6 +58,8 @@ def choose_kernels(
     key = (device, config, precision, attention, tuple(sorted(wanted.items())))
     with _lock:
         if key not in _chosen:
+            if before_trial:
+                before_trial()
             with (
                 torch.inference_mode(),
                 torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),

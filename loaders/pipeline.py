@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..engine.preview import Previewer
 from ..engine.progress import Progress
 from ..engine.request import Request
 from ..engine.sampler import Sampler, Transformer
+from ..engine.tiles import Share
 from ..engine.weights import Branch, Branches, Tensors
 from . import forecast, working
 from .cache import CACHE
@@ -32,7 +33,6 @@ from .needs import Needs
 from .remembered import REMEMBERED, content
 
 PROBE_ROWS = 2048
-_probed: set[object] = set()
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,30 +134,33 @@ def decode(
     kernels: Kernels | None,
     device: torch.device,
     progress: Progress,
+    share: Share | None = None,
 ) -> torch.Tensor:
     """[batch, height, width, 3] uint8 at `size`."""
     with CACHE.hold(needs, device, progress) as weights:
+        decoder = weights.get("decoder")
         pixels = torch.empty(len(latents), size[1], size[0], 3, dtype=torch.uint8)
         for picture, latent in zip(pixels, latents, strict=True):
-            decoded = autoencoder.decode(vae.config, weights.get("decoder"), latent[None, :, 0], kernels, progress)
+            decoded = autoencoder.decode(vae.config, decoder, latent[None, :, 0], kernels, progress, share)
             picture.copy_(resize(decoded, size))
             del decoded
     return pixels
 
 
-def kernels_for(job: Job, progress: Progress) -> Kernels | None:
+def kernels_for(job: Job, progress: Progress, forced: Mapping[str, str] | None = None) -> Kernels | None:
     if not job.fast:
         return None
-    handle = job.transformer
-    choice = job.device, handle.config, handle.component.precision, job.request.attention
-    if job.device.type == "cuda" and choice not in _probed:
-        # By now the encoder may have filled a small card, and the first choice runs a block of the model's widths.
-        room = working.sampling(handle.config, PROBE_ROWS, "bf16", None, job.device)
-        room += max(unit.nbytes for unit in handle.component.units.values())
-        CACHE.make_room(Needs("checking kernels", handle.component, [], working=room), job.device)
-    kernels = choose_kernels(*choice, progress)
-    _probed.add(choice)
-    return kernels
+    config, component, device = job.transformer.config, job.transformer.component, job.device
+
+    def make_room() -> None:
+        # By now the encoder may have filled a small card, and a GPU's trial runs a block of the model's widths.
+        room = working.sampling(config, PROBE_ROWS, "bf16", None, device)
+        room += max(unit.nbytes for unit in component.units.values())
+        CACHE.make_room(Needs("checking kernels", component, [], working=room), device)
+
+    before = make_room if device.type == "cuda" else None
+    with CACHE.lock:  # always taken before the choices' own
+        return choose_kernels(device, config, component.precision, job.request.attention, progress, forced, before)
 
 
 def finish(job: Job, pixels: torch.Tensor, latents: torch.Tensor, kernels: Kernels | None) -> Result:
