@@ -118,7 +118,7 @@ class Batch:
                     self._fail(task.line, made.error)
                     continue
                 started, order = time.perf_counter(), task.order
-                names = [Path(str(source)).name for source in (*order.images, order.mask) if source is not None]
+                names = [path.name for path in order.paths]
                 png = labelled(images.encode(made.images[0]), runner.models, order, names, order.request.seed)
                 self._save(task, png, made.warnings, made.seconds, started)
 

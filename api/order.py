@@ -1,6 +1,7 @@
 """One prompt with its pictures and settings, whichever door it came through."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from PIL import Image
 
@@ -35,6 +36,11 @@ class Order:
             self.request.size(None)
             if self.mask is not None:
                 raise KilnError("A mask needs a picture to edit. Add one, or leave the mask out.")
+
+    @property
+    def paths(self) -> list[Path]:
+        """The pictures and then the mask, for an order whose sources are files."""
+        return [Path(str(source)) for source in (*self.images, self.mask) if source is not None]
 
     def decoded(self, warn: Warn) -> "Decoded":
         named = [(source, f"Picture {number}") for number, source in enumerate(self.images, 1)]

@@ -147,7 +147,7 @@ class Standalone:
     def _finish(self, order: Order, made: Made) -> Finished:
         pngs = [images.encode(image) for image in made.images]
         if self._output:
-            names = [Path(str(source)).name for source in (*order.images, order.mask) if source is not None]
+            names = [path.name for path in order.paths]
             stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
             try:
                 for png, seed in zip(pngs, order.request.seeds, strict=True):

@@ -72,8 +72,7 @@ class QueueBackend:
 
     async def run(self, models: Models, order: Order, gone: Callable[[], bool]) -> Finished:
         job = str(uuid.uuid4())
-        paths = [Path(str(source)) for source in (*order.images, order.mask) if source is not None]
-        files = [f"{path.parent.name}/{path.name} [temp]" for path in paths]
+        files = [f"{path.parent.name}/{path.name} [temp]" for path in order.paths]
         # A name of its own, or a repeated request would point at a file that may have been deleted since.
         await _put(job, models, graph(models, order, files, f"h3-kiln/{time.strftime('%Y%m%d-%H%M%S')}-{job[:8]}"))
         queue_replies.send_first(lambda: job in PromptServer.instance.prompt_queue.history)
