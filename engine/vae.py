@@ -1,5 +1,7 @@
 """Pixels to latents and back. With no kernels given, both are diffusers' own code."""
 
+import functools
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from . import tiles
 from .devices import Pacer, check_finite
 from .kernels import Kernels
-from .modules import Call, fill
+from .modules import Call, fill, twin
 from .progress import Progress
 from .weights import Tensors
 
@@ -52,9 +54,18 @@ class Posterior:
         return (latent - mean) / std
 
 
-def _module(config: Config, tensors: Tensors) -> Any:
+@functools.lru_cache(maxsize=4)
+def _hollow(config: str) -> Any:
+    """Building even an empty one takes a tenth of a second, during which a GPU would stand idle."""
     with torch.device("meta"):
-        vae = AutoencoderKLMiniMaxH3Image.from_config(dict(config))
+        vae = AutoencoderKLMiniMaxH3Image.from_config(json.loads(config))
+    for block in vae.decoder.transformer_blocks:
+        block.attn.set_attention_backend("native")  # whatever DIFFUSERS_ATTN_BACKEND or another node pack chose
+    return vae
+
+
+def _module(config: Config, tensors: Tensors) -> Any:
+    vae: Any = twin(_hollow(json.dumps(dict(config))))
     rotated = int(config["decoder_attention_head_dim"] * config["decoder_rope_dim_ratio"])
     rope = type(vae.decoder.rope)(rotated, config["decoder_rope_theta"], num_axes=2)
     return fill(vae, tensors, {"decoder.rope": rope.to(next(iter(tensors.values())).device)})

@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from diffusers import attention_backend
 from PIL import Image
 from running import CPU, PROMPT, at, encode, graph, make
 from safetensors.torch import load_file, save_file
@@ -118,6 +119,19 @@ def test_a_long_prompt_is_cut_as_in_stock_with_a_warning(served, plain):
     result = served.run(graph(prompt=prompt, encoder="bf16", kernels="reference"))
     assert "was cut to the first 4096" in result.text
     assert np.array_equal(np.array(result.images[0]), oracle.run(oracle.stock(plain), prompt)[0])
+
+
+def test_reference_ignores_the_attention_that_others_chose_for_diffusers(plain):
+    expected = oracle.run(oracle.stock(plain), PROMPT)[0]
+    with attention_backend("_native_math"):
+        assert not np.array_equal(oracle.run(oracle.stock(plain), PROMPT)[0], expected)
+        assert np.array_equal(make(plain, kernels="reference").pixels[0], expected)
+
+
+def test_a_fast_decode_leaves_nothing_behind_for_a_reference_one(plain):
+    fast, reference = (make(plain, kernels=kernels).pixels[0] for kernels in ("fast", "reference"))
+    assert np.array_equal(reference, oracle.run(oracle.stock(plain), PROMPT)[0])
+    assert not torch.equal(fast, reference)
 
 
 def test_fast_blending_has_no_step_where_overlaps_cross(plain):
