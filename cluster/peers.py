@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 Tensor = torch.Tensor
+Arrival = Callable[[], Tensor]  # waits for an exchange, and gives what came
 
 
 class PeerStopped(Exception):
@@ -19,8 +20,27 @@ class PeerLost(Exception):
     """A collective failed, so the process group is of no more use."""
 
 
+class Deferred(contextlib.AbstractContextManager):
+    """Holds back the first error that is raised inside it."""
+
+    error: Exception | None = None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self.error = self.error or error
+        return True
+
+    def release(self) -> None:
+        try:
+            if self.error:
+                raise self.error
+        finally:
+            self.error = None  # or its traceback would keep the buffers alive in a cycle
+
+
 class Peers:
-    """A vote comes before each exchange, and a worker that fails between two casts its next vote against.
+    """A vote comes before exchanges, and a worker that fails after one casts its next vote against.
 
     So an error or Cancel takes every worker out at the same collective, with its weights kept and the group in step.
     Votes are on the CPU, and do not wait for a GPU.
@@ -31,10 +51,11 @@ class Peers:
         self.sent = 0  # bytes, to other workers
         self.waiting = False  # for another worker, and so not the one that hangs
 
-    def _collective(self, operation: Callable[..., object], *arguments: object) -> None:
+    @contextlib.contextmanager
+    def _collective(self) -> Iterator[None]:
         self.waiting = True
         try:
-            operation(*arguments, group=self._group)
+            yield
         except RuntimeError as error:
             raise PeerLost(str(error)) from error
         finally:
@@ -42,7 +63,8 @@ class Peers:
 
     def _vote(self, stop: bool = False) -> None:
         against = torch.tensor([int(stop)])
-        self._collective(dist.all_reduce, against)
+        with self._collective():
+            dist.all_reduce(against, group=self._group)
         if against.item() and not stop:
             raise PeerStopped
 
@@ -57,17 +79,41 @@ class Peers:
             raise
         self._vote()
 
-    def exchange(self, outgoing: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
-        """All to all. Worker i gets the next `send[i]` elements of `outgoing`, and gives `receive[i]` of the result."""
-        outgoing, incoming = outgoing.contiguous().view(-1), outgoing.new_empty(sum(receive))
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[Deferred]:
+        """One vote for several exchanges. The others count on them all, so any work between them must be deferred.
+
+        A worker that fails there goes on to send whatever its buffers hold, and the next vote discards it.
+        """
         self._vote()
-        self._collective(dist.all_to_all_single, incoming, outgoing, list(receive), list(send))
+        deferred = Deferred()
+        try:
+            yield deferred
+        finally:
+            deferred.release()
+
+    def start(self, outgoing: Tensor, incoming: Tensor, send: Sequence[int], receive: Sequence[int]) -> Arrival:
+        """All to all, in the background. Worker i gets the next `send[i]` elements, and gives `receive[i]`.
+
+        Both buffers are flat, may be longer than that, and are in use until the result has been called.
+        """
+        outgoing, incoming = outgoing[: sum(send)], incoming[: sum(receive)]
+        with self._collective():
+            work = dist.all_to_all_single(incoming, outgoing, list(receive), list(send), self._group, async_op=True)
         self.sent += (sum(send) - send[self.rank]) * outgoing.element_size()
-        return incoming
+
+        def arrival() -> Tensor:
+            with self._collective():
+                work.wait()
+            return incoming
+
+        return arrival
 
     def gather(self, part: Tensor, counts: Sequence[int]) -> Tensor:
         """Every worker's part, flat and in order. gloo's own all_gather takes equal parts only."""
-        return self.exchange(part.flatten().repeat(self.size), [part.numel()] * self.size, counts)
+        outgoing, incoming = part.flatten().repeat(self.size), part.new_empty(sum(counts))
+        with self.committed():
+            return self.start(outgoing, incoming, [part.numel()] * self.size, counts)()
 
     def share(self, make: Callable[[int], Tensor], shapes: Sequence[tuple[int, ...]]) -> Iterator[Tensor]:
         """`make(i)` in fp32 for each shape in turn, of which this worker makes one in `size`."""

@@ -63,6 +63,8 @@ def _start_here(gpus: int, folder: str) -> None:
     # With usage reporting and the dashboard off, this process of Ray's still asks three clouds' metadata services
     # where it runs. No option stops that, and nothing here needs the process.
     ray._private.node.Node.start_api_server = lambda *_, **__: None
+    # This one polls for logs that the driver does not want, which holds up workers that wait on each other.
+    ray._private.node.Node.start_log_monitor = lambda *_, **__: None
     # Ray starts an idle process for each CPU, and workers on GPUs reserve none.
     ray.init(
         "local",
@@ -103,7 +105,8 @@ def _place(wanted: int | None, root: str) -> tuple[list[Any], list[dict[str, Any
             f"{count} of Ray's {there} {resource}s did not come free in {PLACE_SECONDS} s. Close what else uses the "
             "cluster; `ray status` shows what is taken."
         )
-    remote = ray.remote(num_cpus=int(not gpu), num_gpus=int(gpu))(Actor)
+    # Ray would keep a record of every call, and a busy worker is asked several times a second.
+    remote = ray.remote(num_cpus=int(not gpu), num_gpus=int(gpu), enable_task_events=False)(Actor)
     strategies = (PlacementGroupSchedulingStrategy(group, index) for index in range(count))
     actors = [remote.options(scheduling_strategy=strategy).remote(root) for strategy in strategies]
     places = ray.get([actor.load.remote() for actor in actors])

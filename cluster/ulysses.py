@@ -1,7 +1,6 @@
 """Ulysses sequence parallelism. A worker runs its share of the rows, and for attention its share of the heads."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,9 +9,11 @@ from ..engine.fast_block import FastBlocks
 from ..engine.kernels import Kernels
 from ..engine.layout import Layout
 from ..engine.weights import Block, TransformerConfig
-from .peers import Peers
+from .peers import Arrival, Peers
 
 Tensor = torch.Tensor
+ROUNDS = 4
+GPU_ROUND_ROWS = 24_000  # heads x rows. An estimate of the least that keeps a GPU busy; 2048x2048 on two has 30,000.
 
 
 def shares(total: int, parts: int) -> list[int]:
@@ -35,21 +36,69 @@ def _part(layout: Layout, rows: slice) -> Layout:
     )
 
 
-def _attend(peers: Peers, kernels: Kernels, rows: Sequence[int], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """[this worker's rows, heads, dim] each."""
-    mine, dim, heads = len(q), q.shape[2], shares(q.shape[1], peers.size)
-    by_heads = [mine * count * dim for count in heads]
-    by_rows = [count * heads[peers.rank] * dim for count in rows]
+def count_rounds(heads: int, rows: int, device: torch.device) -> int:
+    """For a worker with that many heads."""
+    return max(1, min(ROUNDS, heads, heads * rows // GPU_ROUND_ROWS if device.type == "cuda" else heads))
 
-    # One at a time, so that the send buffer is a third the size and the one-machine memory forecast still holds.
-    def all_rows(x: Tensor) -> Tensor:
-        outgoing = x.new_empty(x.numel())
-        for target, source in zip(outgoing.split(by_heads), x.split(heads, dim=1), strict=True):
-            target.view(source.shape).copy_(source)
-        return peers.exchange(outgoing, by_heads, by_rows).view(sum(rows), -1, dim)
 
-    incoming = peers.exchange(kernels.attend(all_rows(q), all_rows(k), all_rows(v)), by_rows, by_heads)
-    return torch.cat([part.view(mine, -1, dim) for part in incoming.split(by_heads)], dim=1)
+class _Attention:
+    """The heads go in rounds. While one is attended to, the next is on its way here and the last on its way back."""
+
+    def __init__(self, config: TransformerConfig, kernels: Kernels, peers: Peers, rows: Sequence[int]) -> None:
+        self._kernels, self._peers = kernels, peers
+        heads, dim = shares(config.num_attention_heads, peers.size), config.attention_head_dim
+        self._rounds = range(count_rounds(min(heads), sum(rows), peers.device))
+        parts = [shares(count, len(self._rounds)) for count in heads]
+        self._cuts = [count for part in parts for count in part]
+        # In each round and for each worker, the elements of our rows with its heads, and of its rows with our heads.
+        self._by_heads = [[rows[peers.rank] * part[turn] * dim for part in parts] for turn in self._rounds]
+        self._by_rows = [[count * parts[peers.rank][turn] * dim for count in rows] for turn in self._rounds]
+        self._all_rows = sum(rows)
+
+    def _heads(self, x: Tensor, turn: int) -> Sequence[Tensor]:
+        """Each worker's heads in that round."""
+        return x.split(self._cuts, dim=1)[turn :: len(self._rounds)]
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """[this worker's rows, heads, dim] each."""
+        peers, (rows, _, dim), result = self._peers, q.shape, q.new_empty(q.shape)
+        ours, theirs = (max(map(sum, sizes)) for sizes in (self._by_heads, self._by_rows))
+        # Made before the vote, since they may not fit. With only two sets, the one-machine memory forecast still holds.
+        there = [(q.new_empty(3 * ours), q.new_empty(3 * theirs)) for _ in self._rounds[:2]]
+        back = [(q.new_empty(theirs), q.new_empty(ours)) for _ in self._rounds[:2]]
+
+        def send(turn: int) -> Arrival:
+            outgoing, incoming = there[turn % 2]
+            sizes, coming = ([3 * size for size in each[turn]] for each in (self._by_heads, self._by_rows))
+            sources = (self._heads(x, turn) for x in (q, k, v))
+            with deferred:
+                for target, *qkv in zip(outgoing[: sum(sizes)].split(sizes), *sources, strict=True):
+                    torch.stack(qkv, dim=1, out=target.view(rows, 3, -1, dim))
+            return peers.start(outgoing, incoming, sizes, coming)
+
+        def answer(turn: int, qkv: Tensor) -> Arrival:
+            outgoing, incoming = back[turn % 2]
+            with deferred:
+                attended = self._kernels.attend(*qkv.view(self._all_rows, 3, -1, dim).unbind(1))
+                outgoing[: attended.numel()].view(attended.shape).copy_(attended)
+            return peers.start(outgoing, incoming, self._by_rows[turn], self._by_heads[turn])
+
+        def collect(turn: int, attended: Tensor) -> None:
+            with deferred:
+                for target, part in zip(self._heads(result, turn), attended.split(self._by_heads[turn]), strict=True):
+                    target.copy_(part.view(target.shape))
+
+        with peers.committed() as deferred:
+            asked, answered = [*map(send, self._rounds[:2])], list[Arrival]()
+            for turn in self._rounds:
+                if turn >= 2:
+                    collect(turn - 2, answered[turn - 2]())
+                answered.append(answer(turn, asked[turn]()))
+                if turn + 2 in self._rounds:
+                    asked.append(send(turn + 2))
+            for turn in self._rounds[-2:]:
+                collect(turn, answered[turn]())
+        return result
 
 
 class SplitBlocks:
@@ -59,7 +108,7 @@ class SplitBlocks:
         self._peers, self._counts = peers, shares(layout.rows, peers.size)
         start = sum(self._counts[: peers.rank])
         self._rows = slice(start, start + self._counts[peers.rank])
-        attend = functools.partial(_attend, peers, kernels, self._counts)
+        attend = _Attention(config, kernels, peers, self._counts)
         self._blocks = FastBlocks(config, _part(layout, self._rows), kernels, attend)
         self._whole = True
 

@@ -161,6 +161,7 @@ def test_its_own_ray_listens_on_loopback_only_and_reports_nothing(group):
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert (relay.environ()["RAY_USAGE_STATS_ENABLED"], relay.environ()["RAY_AUTH_MODE"]) == ("0", "token")
     assert not [p for p in family if "dashboard.py" in " ".join(p.cmdline())]  # it would ask metadata services
+    assert not [p for p in family if "log_monitor.py" in " ".join(p.cmdline())]
 
 
 def test_what_cannot_be_split_is_refused_or_said(group, sharded):

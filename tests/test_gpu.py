@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 from kernel_tools import ERRORS, PARTS, Scene, project, quantised
 
 from h3_kiln.api import bench
 from h3_kiln.api.bench_run import RELEASED
+from h3_kiln.cluster.peers import Peers
+from h3_kiln.cluster.ulysses import SplitBlocks
 from h3_kiln.engine.fast_block import FastBlocks, working_bytes
 from h3_kiln.engine.kernels import LOW_PRECISION
 from h3_kiln.engine.probes import Maker, relative_error
@@ -78,6 +81,20 @@ def test_lossy_attention_is_near_exact(attention, library):
     q, k, v = Maker(GPU).normal(4296, 3, 56, 128).unbind(1)
     found = chosen("bf16", attention).attend(q[200:], k, v)
     assert 0 < relative_error(found, chosen("bf16").attend(q[200:], k, v)) < LOSSY_TOLERANCE
+
+
+def test_nccls_exchanges_and_attention_wait_for_each_other(monkeypatch):
+    """One worker is enough for that: NCCL copies on a stream of its own."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    kernels, scene = chosen("bf16"), Scene("bf16", RELEASED, GPU, 64, text=201)
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        found = [scene.run(SplitBlocks(RELEASED, kernels, Peers(0, 1, GPU), scene.layout)) for _ in range(3)]
+    finally:
+        dist.destroy_process_group()
+    assert relative_error(found[0], scene.expected()) < TOLERANCE["bf16"]
+    assert all(torch.equal(each, found[0]) for each in found)
 
 
 def test_benchmark(tmp_path, comfyui_path):
