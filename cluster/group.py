@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -26,6 +27,7 @@ from .link import require_ray
 from .wire import Plain
 
 CPU = torch.device("cpu")
+Work = tuple[TransformerHandle, VaeHandle, Conditioning, Request]
 
 
 class Group:
@@ -91,10 +93,12 @@ class Group:
         outlines = [Encoding(encoder, prompt, pictures, soft_start, progress).outline for prompt in prompts]
         if not outlines:
             return []
-        jobs = self._jobs(transformer, vae, outlines, request)
-        if seeds is not None:
-            requests = (dataclasses.replace(request, seed=seed) for seed in seeds)
-            jobs = [dataclasses.replace(job, request=own) for job, own in zip(jobs, requests, strict=True)]
+        seeds = [request.seed] * len(outlines) if seeds is None else seeds
+        jobs = [
+            Job(transformer, vae, outline, dataclasses.replace(request, seed=seed), CPU)
+            for outline, seed in zip(outlines, seeds, strict=True)
+        ]
+        self._check_here(jobs)
         with self._ready(progress) as crew:
             split = self._check(crew, jobs, progress)
             conditionings = self._encode(crew, encoder, prompts, pictures, soft_start, progress)
@@ -115,40 +119,41 @@ class Group:
         request: Request,
         progress: Progress,
     ) -> pipeline.Result:
-        jobs = self._jobs(transformer, vae, [Outline.of(conditioning)], request)
-        with self._ready(progress) as crew:
-            return self._sample(crew, jobs, [conditioning], self._check(crew, jobs, progress), progress)[0]
+        return self.sample_all([(transformer, vae, conditioning, request)], progress)[0]
 
-    def _jobs(
-        self, transformer: TransformerHandle, vae: VaeHandle, outlines: Sequence[Outline], request: Request
-    ) -> list[Job]:
-        jobs = [Job(transformer, vae, outline, request, CPU) for outline in outlines]
-        if self.mode == "split" and (obstacle := _obstacle(jobs[0], self.workers or 2)):
+    def sample_all(self, works: Sequence[Work], progress: Progress) -> list[pipeline.Result]:
+        """A result for each, in order. They may differ in anything."""
+        jobs = [Job(transformer, vae, Outline.of(read), request, CPU) for transformer, vae, read, request in works]
+        self._check_here(jobs)
+        with self._ready(progress) as crew:
+            split = self._check(crew, jobs, progress)
+            return self._sample(crew, jobs, [read for _, _, read, _ in works], split, progress)
+
+    def _check_here(self, jobs: Sequence[Job]) -> None:
+        """What can be refused before a worker starts."""
+        if self.mode == "split" and (obstacle := _obstacle(jobs, self.workers or 2)):
             raise _unsplittable(obstacle)
-        needed = working.results(jobs[0].size, request.batch_size * len(jobs))
+        needed = sum(working.results(job.size, job.request.batch_size) for job in jobs)
         if needed > (room := budget.budget(CPU, capped=False).device):
             raise NoRoomError(
                 f"The pictures need {budget.gigabytes(needed)} on this machine, and {budget.gigabytes(room)} is "
                 "available. Ask for fewer or smaller ones."
             )
-        return jobs
 
     def _check(self, crew: Crew, jobs: Sequence[Job], progress: Progress) -> bool:
-        """Whether to split. Each worker first checks its files and its memory against the largest job."""
-        count, pictures = len(crew.members), len(jobs) * jobs[0].request.batch_size
+        """Whether to split. Each worker first checks its files and its memory against the largest job of each kind."""
+        count, pictures = len(crew.members), sum(job.request.batch_size for job in jobs)
         split = count > 1 and (self.mode == "split" or (self.mode == "auto" and pictures == 1))
-        if split and (obstacle := _obstacle(jobs[0], count)):
+        if split and (obstacle := _obstacle(jobs, count)):
             if self.mode == "split":
                 raise _unsplittable(obstacle)
             progress.warn(f"One worker makes this picture, since {obstacle}.")
             split = False
-        largest = max(jobs, key=lambda job: job.tokens)
-        asked = {"job": _plain(largest, 0)}
-        arguments = asked | {"outline": dataclasses.asdict(largest.outline)}
-        if split:
-            crew.on_all("check", arguments, progress)
-        else:
-            list(crew.spread("check", [arguments] * count, progress))
+        for arguments in _largest(jobs).values():
+            if split:
+                crew.on_all("check", arguments, progress)
+            else:
+                list(crew.spread("check", [arguments] * count, progress))
         places = ", ".join(f"{member.device} at {member.ip}" for member in crew.alive)
         progress.inform(f"{'Split' if split else 'Spread'} over {len(crew.alive)}: {places}")
         return split
@@ -176,19 +181,18 @@ class Group:
     def _sample(
         crew: Crew, jobs: Sequence[Job], conditionings: Sequence[Conditioning], split: bool, progress: Progress
     ) -> list[pipeline.Result]:
-        first, batch = jobs[0], jobs[0].request.batch_size
-        asked = {"job": _plain(first, 0), "outline": dataclasses.asdict(first.outline)}
-        chosen = dict(crew.spread("choose", [asked], progress))[0]
-        kernels = chosen["kernels"] and Kernels(**chosen["kernels"])
+        chosen = {kind: dict(crew.spread("choose", [asked], progress))[0] for kind, asked in _largest(jobs).items()}
         tasks = [
-            {"job": _plain(job, seed), "conditioning": wire.from_conditioning(conditioning), "split": split, **chosen}
-            for job, conditioning in zip(jobs, conditionings, strict=True)
+            {"job": _plain(job, seed), "conditioning": wire.from_conditioning(read), "split": split}
+            | chosen[_kind(job)]
+            for job, read in zip(jobs, conditionings, strict=True)
             for seed in job.request.seeds
         ]
         made = dict((crew.split if split else crew.spread)("picture", tasks, progress))
-        results = []
-        for number, job in enumerate(jobs):
-            parts = [made.pop(number * batch + index) for index in range(batch)]
+        results, numbers = [], itertools.count()
+        for job in jobs:
+            parts, described = [made.pop(next(numbers)) for _ in job.request.seeds], chosen[_kind(job)]["kernels"]
+            kernels = described and Kernels(**described)
             pixels, latents = (torch.cat([part[name] for part in parts]) for name in ("pixels", "latents"))
             stages = [Stage(**stage) for part in parts for stage in part["stages"]]
             results.append(dataclasses.replace(pipeline.finish(job, pixels, latents, kernels), stages=stages))
@@ -202,17 +206,29 @@ def _plain(job: Job, seed: int) -> Plain:
     return models | {"request": dataclasses.asdict(request)}
 
 
+def _kind(job: Job) -> Hashable:
+    """Jobs of one kind need the same files and the same kernels."""
+    return job.transformer, job.vae, job.request.kernels, job.request.attention
+
+
+def _largest(jobs: Sequence[Job]) -> dict[Hashable, Plain]:
+    """One job of each kind, as a worker is asked about it."""
+    largest = {_kind(job): job for job in sorted(jobs, key=lambda job: job.tokens)}
+    return {kind: {"job": _plain(job, 0), "outline": dataclasses.asdict(job.outline)} for kind, job in largest.items()}
+
+
 def _unsplittable(obstacle: str) -> KilnError:
     return KilnError(f"This picture cannot be split: {obstacle}. Set the cluster's mode to auto or spread.")
 
 
-def _obstacle(job: Job, workers: int) -> str | None:
-    """Why that many workers cannot share this picture."""
-    heads = job.transformer.config.num_attention_heads
-    if not job.fast:
-        return "kernels=reference gives diffusers' bytes only on one device"
-    if heads < workers:
-        return f"the model has {heads} attention heads for {workers} workers"
-    if math.prod(side // job.multiple for side in job.canvas) < workers:
-        return f"its canvas has fewer tokens than there are workers ({workers})"
+def _obstacle(jobs: Sequence[Job], workers: int) -> str | None:
+    """Why that many workers cannot share one of these pictures."""
+    for job in jobs:
+        heads = job.transformer.config.num_attention_heads
+        if not job.fast:
+            return "kernels=reference gives diffusers' bytes only on one device"
+        if heads < workers:
+            return f"the model has {heads} attention heads for {workers} workers"
+        if math.prod(side // job.multiple for side in job.canvas) < workers:
+            return f"its canvas has fewer tokens than there are workers ({workers})"
     return None

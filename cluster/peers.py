@@ -99,7 +99,7 @@ class Peers:
         """
         outgoing, incoming = outgoing[: sum(send)], incoming[: sum(receive)]
         with self._collective():
-            work = dist.all_to_all_single(incoming, outgoing, list(receive), list(send), self._group, async_op=True)
+            work: Any = dist.all_to_all_single(incoming, outgoing, [*receive], [*send], self._group, async_op=True)
         self.sent += (sum(send) - send[self.rank]) * outgoing.element_size()
 
         def arrival() -> Tensor:

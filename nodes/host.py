@@ -48,6 +48,11 @@ def device() -> torch.device:
     return comfy.model_management.get_torch_device()
 
 
+def list_index() -> int:
+    """Which item of a list the running node has been given."""
+    return getattr(get_executing_context(), "list_index", None) or 0
+
+
 def to_image(pixels: torch.Tensor) -> torch.Tensor:
     """ComfyUI's IMAGE from 8-bit pixels."""
     return pixels.float().div_(255)

@@ -62,6 +62,9 @@ resized to the size asked for. For an edit, set `width` and `height` to 0. For t
     "H3KilnLoRA": "The dialects and limits are in the pack's `docs/model-files.md`.",
     "H3KilnCluster": """It needs Ray. An address other than empty or `auto` must be listed in `H3_KILN_CLUSTER`. The
 pack's `docs/cluster.md` has the set-up.""",
+    "H3KilnListSampler": """ComfyUI hands the Sampler a list one item at a time, so only one worker could take it. Here
+any input but `cluster` may be a list: prompts through Encode, seeds, sizes or LoRA strengths. As elsewhere in ComfyUI,
+a shorter list repeats its last value. Core's Create List makes one.""",
     "H3KilnSize": """At 16 megapixels these are the makers' own sizes: 4096x4096, 4736x3552, 5024x3360, 5472x3072 and
 6272x2688. Rounding to 32 can change the ratio slightly. For a source's exact size, leave this node out and set the
 Sampler's `width` and `height` to 0.""",

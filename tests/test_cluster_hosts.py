@@ -102,6 +102,25 @@ def test_the_cluster_node_splits_and_spreads_over_two_hosts(site, plain):
     assert "My" in imported
 
 
+def test_the_list_sampler_spreads_a_list_and_the_sampler_points_to_it(site, plain):
+    prompts, seeds = ["a red circle", "a blue background", "x"], [5, 6]
+    nodes = clustered(seed=["seeds", 0])
+    nodes["encode"]["inputs"]["prompt"] = ["prompts", 0]
+    for name, kind, values in (("prompts", "PrimitiveString", prompts), ("seeds", "PrimitiveInt", seeds)):
+        nodes |= {f"{name}{i}": node(kind, value=value) for i, value in enumerate(values)}
+        nodes[name] = node("CreateList", **{f"inputs.input{i}": [f"{name}{i}", 0] for i in range(len(values))})
+    assert site.comfy.run(nodes).text.count("List Sampler spreads it") == 1
+    nodes["sampler"]["class_type"] = "H3KilnListSampler"
+    events = site.comfy.events(nodes)
+    assert events.result.error is None and "Spread over 2" in events.result.text
+    expected = [make(plain, prompt, seed=seed).images[0] for prompt, seed in zip(prompts, (5, 6, 6), strict=True)]
+    assert [image.tobytes() for image in events.result.images] == [image.tobytes() for image in expected]
+    assert (300, 300) in [(bar["value"], bar["max"]) for bar in events.progress]  # one bar for all three
+    nodes["cluster"]["inputs"]["workers"] = ["seeds", 0]
+    del nodes["encode"]["inputs"]["cluster"]
+    assert "Connect one Cluster node" in site.comfy.run(nodes).error
+
+
 def test_a_file_that_differs_or_is_missing_is_refused_by_name(site, plain):
     tensors = load_file(plain / TRANSFORMER)
     tensors["transformer_blocks.1.attn.to_k.weight"] = tensors["transformer_blocks.1.attn.to_k.weight"] * 2
