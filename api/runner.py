@@ -200,13 +200,22 @@ class Runner:
             batches = self._group.generate(
                 *models, prompts, work.pictures, orders[0].soft_start, work.request, collecting, seeds
             )
-            return [Made(work.images(pixels), warnings) for pixels in batches]
+            each = self._warnings_of(orders, work, warnings)
+            return [Made(work.images(pixels), own) for pixels, own in zip(batches, each, strict=True)]
         except ClusterError:
             raise
         except KilnError as error:
             if len(orders) == 1:
                 return [Made(error=error)]
         return [made for order in orders for made in self._share([order], progress)]  # to find the one at fault
+
+    def _warnings_of(self, orders: Sequence[Order], work: _Work, warnings: Sequence[str]) -> list[list[str]]:
+        """Those that a prompt causes are its own order's, and the rest are everyone's."""
+        own: list[list[str]] = [[] for _ in orders]
+        for order, found in zip(orders, own, strict=True) if warnings else ():
+            self._checked(order, work, _Collecting(Progress(), found))
+        caused = set(itertools.chain(*own))
+        return [[text for text in warnings if text in found or text not in caused] for found in own]
 
     def close(self) -> None:
         group, self._group = self._group, None

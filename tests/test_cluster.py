@@ -134,6 +134,33 @@ def test_lines_with_seeds_of_their_own_are_spread_too(kiln, group, sharded):
         assert each.images[0].tobytes() == make(sharded, order.prompt, seed=order.request.seed).images[0].tobytes()
 
 
+def test_a_prompts_warning_goes_to_its_own_line_and_a_pictures_to_all(kiln, group):
+    clear = (Image.new("RGBA", (64, 64), (9, 9, 9, 0)),)
+    orders = [Order(prompt, Request(**SMALL), clear) for prompt in (PROMPT, "x " * 5000, "x")]
+    found = [made.warnings for made in kiln._runner.run(orders, Progress())]
+    assert all("transparency" in warnings[0] for warnings in found)
+    assert [len(warnings) for warnings in found] == [1, 2, 1] and "4096" in found[1][1]
+
+
+def test_a_list_may_differ_in_anything(group, sharded, plain):
+    cases = [
+        (sharded, "int8", {"batch_size": 2, "seed": 4}),
+        (plain, "bf16", {"width": 160, "kernels": "reference"}),
+        (sharded, "bf16", {"height": 96}),
+        (sharded, "int8", {"width": 32, "height": 32}),
+    ]
+    works = [
+        (open_transformer(at(folder), precision), open_vae(at(folder)), encode(folder), Request(**SMALL | asked))
+        for folder, precision, asked in cases
+    ]
+    for work, found in zip(works, group.sample_all(works, Progress()), strict=True):
+        expected = pipeline.generate(*work, CPU, Progress())
+        assert torch.equal(found.pixels, expected.pixels) and found.kernels == expected.kernels
+    group.mode = "split"
+    with pytest.raises(KilnError, match="cannot be split: its canvas has fewer tokens"):
+        group.sample_all(works[2:], Watcher(pytest.fail))
+
+
 def test_a_split_batch_is_its_seeds_one_by_one(group, sharded):
     batches = generate(group, sharded, PROMPTS[:2], mode="split", seed=7, batch_size=2)
     singles = [generate(group, sharded, [prompt], seed=seed)[0] for prompt in PROMPTS[:2] for seed in (7, 8)]
