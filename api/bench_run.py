@@ -27,6 +27,7 @@ RELEASED = TransformerConfig(5376, 56, 128, 14336, num_layers=50, num_refiner_la
 BYTES_A_WEIGHT = {"bf16": 0.0, "int8": 1.0, "fp8": 1.0, "nvfp4": 0.57, "w4a8": 0.57}  # beside the bf16 blocks
 # How far one block may be off stock's, with weights and activations both quantised.
 LIMITS = {"ours bf16": 0.03, "ours int8": 0.07, "ours fp8": 0.17, "ours nvfp4": 0.55}
+Say = Callable[[str], None]
 
 
 def _layers(device: torch.device, wanted: int | None, precisions: Sequence[str], rows: int, widened: bool) -> int:
@@ -78,13 +79,14 @@ def _quantised(block: Block, precision: str, make: Maker) -> Block:
     return replace(block, qkv=qkv, out=out, up=up, down=down, gate_first=True)
 
 
-def _time(contenders: Mapping[str, Sequence[Step]], x: torch.Tensor, rounds: int) -> dict[str, float]:
+def _time(contenders: Mapping[str, Sequence[Step]], x: torch.Tensor, rounds: int, say: Say) -> dict[str, float]:
     def run(steps: Sequence[Step], y: torch.Tensor) -> None:
         for step in steps:
             y = step(y)
 
     best = dict.fromkeys(contenders, math.inf)
-    for _ in range(rounds):
+    for number in range(1, rounds + 1):
+        say(f"  round {number} of {rounds}")
         for who, steps in contenders.items():
             best[who] = min(best[who], seconds(functools.partial(run, steps, x.clone()), x.device) / len(steps))
     return best
@@ -97,6 +99,7 @@ def _case(
     core: Any,
     rounds: int,
     notes: list[str],
+    say: Say,
 ) -> dict[str, Any]:
     x = Maker(case.modulation.device).normal(case.layout.rows, RELEASED.hidden_size, std=0.1)
     builders: dict[str, Callable[[], Sequence[Step]]] = {}
@@ -113,6 +116,7 @@ def _case(
     contenders: dict[str, Sequence[Step]] = {"stock": rivals.stock(case, blocks["bf16"])}
     expected, errors = contenders["stock"][0](x), {}
     for who, build in builders.items():
+        say(f"  checking {who}")
         try:
             steps = build()
             found = steps[0](x.clone())
@@ -124,7 +128,7 @@ def _case(
         contenders[who] = steps
         if who in LIMITS or who == "ComfyUI":
             errors[who] = relative_error(found, expected)
-    times = _time(contenders, x, rounds)
+    times = _time(contenders, x, rounds, say)
     return {
         "rows": len(x),
         "floor": min((who for who in times if who.startswith("floor")), key=times.__getitem__),
@@ -140,7 +144,7 @@ def measure(
     layers: int | None,
     rounds: int,
     comfyui: Path | None,
-    say: Callable[[str], None],
+    say: Say,
 ) -> dict[str, Any]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -162,7 +166,7 @@ def measure(
     for name, (text, *sides) in cases.items():
         say(f"Timing {name}")
         layout = make.layout(RELEASED, text, *((side, side) for side in sides))
-        results[name] = _case(Case(RELEASED, layout, plain, modulation), blocks, chosen, core, rounds, notes)
+        results[name] = _case(Case(RELEASED, layout, plain, modulation), blocks, chosen, core, rounds, notes, say)
         give_back(device)
     wrong = [
         f"{who} is WRONG in {name}: {result['error']:.1%} off stock, where {LIMITS[who]:.0%} is the limit."

@@ -41,5 +41,6 @@ def describe(job: Job, kernels: Kernels | None) -> str:
     memory = gigabytes(needs.peak(needs.layers, False, job.device))
     measured = _rates.get(_key(job))
     seconds = job.operations / (measured or _matmul_rate(job.device, job.transformer.config.hidden_size, kernels))
-    duration = f"{'about' if measured else 'at least'} {seconds:.1f} s"
-    return f"{job.tokens} tokens. Predicted for sampling: {duration}, and {memory} with the transformer resident."
+    # Below a tenth of a second the arithmetic says nothing, since the rest then takes longer.
+    duration = f"{'about' if measured else 'at least'} {seconds:.1f} s, and " if seconds >= 0.1 else ""
+    return f"{job.tokens} tokens. Predicted for sampling: {duration}{memory} with the transformer resident."
