@@ -119,10 +119,13 @@ def install(comfyui: Path, extras: str = "") -> None:
     say("Checking the libraries" if has("torch") else "Installing the libraries, about 7 GB")
     stamp.unlink(missing_ok=True)
     if not has("torch"):
-        pip("install", *TORCH)
-    pip("install", "--quiet", *requirements, "--editable", f"{ROOT}{extras}")
+        pip("install", "--no-compile", *TORCH)
+    pip("install", "--quiet", "--no-compile", *requirements, "--editable", f"{ROOT}{extras}")
     if not has("torchaudio"):
         pip("install", "--quiet", "--no-deps", TORCHAUDIO)
+    # pip would compile on one core. Like pip, this passes over the few files that are written for another Python.
+    folders = [VENV / "lib", *[comfyui] * comfyui.is_relative_to(HOST)]
+    subprocess.run([PYTHON, "-W", "ignore", "-m", "compileall", "-qq", "-j0", *folders])
     stamp.write_text(wanted + extras)
 
 
