@@ -89,7 +89,7 @@ def measure(folder: Path, side: int, rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=1280)
+    parser.add_argument("--side", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     try:
