@@ -24,6 +24,7 @@ from .order import Order
 
 if TYPE_CHECKING:
     from ..loaders.encoding import Encoding
+    from ..loaders.pipeline import Result
 
 # A list is encoded before it is sampled, so that the encoder is read once, in stretches that hold about this much.
 STRETCH_BYTES, STRETCH_ORDERS = 500 * 10**6, 256
@@ -86,6 +87,13 @@ class _Work:
         stitched = (masks.stitch(picture[None].float().div_(255), self.crop)[0] for picture in pixels)
         # Rounded down, as ComfyUI's Save Image does, so that a soft mask gives the graph's bytes.
         return [Image.fromarray(picture.mul_(255).clamp_(0, 255).byte().numpy()) for picture in stitched]
+
+
+def _seconds(result: "Result") -> dict[str, float]:
+    seconds: dict[str, float] = {}
+    for stage in result.stages:
+        seconds[stage.name] = seconds.get(stage.name, 0) + stage.seconds
+    return seconds
 
 
 def _floats(image: Image.Image) -> torch.Tensor:
@@ -174,9 +182,7 @@ class Runner:
         try:
             progress = _Collecting(progress, made.warnings)
             result = generate(self.transformer, self.vae, work.conditioning, work.request, self.device, progress)
-            made.images = work.images(result.pixels)
-            for stage in result.stages:
-                made.seconds[stage.name] = made.seconds.get(stage.name, 0) + stage.seconds
+            made.images, made.seconds = work.images(result.pixels), _seconds(result)
         except KilnError as error:
             made.error = error
         return made
@@ -197,11 +203,11 @@ class Runner:
         try:
             work, prompts = _read(orders[0], collecting), [order.prompt for order in orders]
             models, seeds = (self.encoder, self.transformer, self.vae), [order.request.seed for order in orders]
-            batches = self._group.generate(
+            results = self._group.generate(
                 *models, prompts, work.pictures, orders[0].soft_start, work.request, collecting, seeds
             )
-            each = self._warnings_of(orders, work, warnings)
-            return [Made(work.images(pixels), own) for pixels, own in zip(batches, each, strict=True)]
+            each = zip(results, self._warnings_of(orders, work, warnings), strict=True)
+            return [Made(work.images(result.pixels), own, _seconds(result)) for result, own in each]
         except ClusterError:
             raise
         except KilnError as error:

@@ -88,8 +88,8 @@ class Group:
         request: Request,
         progress: Progress,
         seeds: Sequence[int] | None = None,
-    ) -> list[torch.Tensor]:
-        """[batch, height, width, 3] uint8 for each prompt. `seeds` gives each its own in place of the request's."""
+    ) -> list[pipeline.Result]:
+        """A result for each prompt. `seeds` gives each its own in place of the request's."""
         outlines = [Encoding(encoder, prompt, pictures, soft_start, progress).outline for prompt in prompts]
         if not outlines:
             return []
@@ -102,7 +102,7 @@ class Group:
         with self._ready(progress) as crew:
             split = self._check(crew, jobs, progress)
             conditionings = self._encode(crew, encoder, prompts, pictures, soft_start, progress)
-            return [result.pixels for result in self._sample(crew, jobs, conditionings, split, progress)]
+            return self._sample(crew, jobs, conditionings, split, progress)
 
     def encode(
         self, encoder: EncoderHandle, prompt: str, pictures: Sequence[Picture], soft_start: bool, progress: Progress
@@ -131,6 +131,8 @@ class Group:
 
     def _check_here(self, jobs: Sequence[Job]) -> None:
         """What can be refused before a worker starts."""
+        for job in jobs:
+            job.check_inputs()
         if self.mode == "split" and (obstacle := _obstacle(jobs, self.workers or 2)):
             raise _unsplittable(obstacle)
         needed = sum(working.results(job.size, job.request.batch_size) for job in jobs)

@@ -104,8 +104,9 @@ class Job:
         shared = working.floats(self.size, self.request.batch_size) if budget.is_unified(self.device) else 0
         return dataclasses.replace(needs, working=max(needs.working - shared, 0), advice=self._advice(Job.decoding))
 
-    def check(self, kernels: Kernels | None = None) -> None:
-        """All that can be refused without reading a weight."""
+    def check_inputs(self) -> None:
+        """What any machine would refuse."""
+        self.request.size(self.outline.first_picture)
         config, encoder, name = self.transformer.config, self.outline.encoder, self.transformer.component.model
         if encoder.width != config.text_dim:
             raise KilnError(
@@ -117,6 +118,10 @@ class Job:
                 f"The VAE {self.vae.component.model} has {self.vae.config['latent_channels']} latent channels, but the "
                 f"transformer {name} has {config.in_channels}. Choose the same model in both loaders."
             )
+
+    def check(self, kernels: Kernels | None = None) -> None:
+        """All that can be refused without reading a weight."""
+        self.check_inputs()
         sampling = self.sampling(kernels or (Kernels() if self.fast else None))
         loras = sum(unit.nbytes for lora in self.transformer.adapters for unit in lora.component.units.values())
         stages = [dataclasses.replace(sampling, working=sampling.working + loras), self.decoding()]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ..loaders.job import Outline
 
 Graph = Mapping[str, Any]
+SAMPLERS = ("H3KilnSampler", "H3KilnListSampler")
 
 
 def _source(graph: Graph, link: object) -> Graph | None:
@@ -39,20 +40,24 @@ def check_samplers(graph: Graph | None, outline: "Outline") -> None:
     used = {v[0] for node in graph.values() for v in node.get("inputs", {}).values() if isinstance(v, list) and v}
     for sampler_id in sorted(used & graph.keys()):
         inputs = graph[sampler_id].get("inputs", {})
-        if graph[sampler_id].get("class_type") != "H3KilnSampler" or inputs.get("conditioning") != [node_id, 0]:
+        if graph[sampler_id].get("class_type") not in SAMPLERS or inputs.get("conditioning") != [node_id, 0]:
             continue
         transformer = _loader(graph, inputs.get("transformer"), "H3KilnTransformerLoader", "transformer")
         vae = _loader(graph, inputs.get("vae"), "H3KilnVAELoader", "vae")
-        if transformer and vae and "cluster" not in inputs:
+        if transformer and vae:
             names = (field.name for field in dataclasses.fields(Request))
             typed: dict[str, Any] = {"min_canvas": 32}
             typed |= {name: inputs[name] for name in names if isinstance(inputs.get(name), int | str)}
             if not {"width", "height"} <= typed.keys():
                 typed |= {"width": 32, "height": 32}
-            Job(
+            job = Job(
                 open_transformer(host.shelf().find("transformer", transformer["model"]), transformer["precision"]),
                 open_vae(host.shelf().find("vae", vae["model"])),
                 outline,
                 Request(**typed),
                 host.device(),
-            ).check()
+            )
+            if "cluster" in inputs:
+                job.check_inputs()  # the memory that counts is the workers'
+            else:
+                job.check()

@@ -48,7 +48,8 @@ class Watcher(Progress):
 def generate(group, folder, prompts=(PROMPT,), progress=None, mode="auto", **request):
     models = open_encoder(at(folder), "bf16"), open_transformer(at(folder)), open_vae(at(folder))
     group.mode = mode
-    return group.generate(*models, prompts, [], False, Request(**SMALL | request), progress or Progress())
+    results = group.generate(*models, prompts, [], False, Request(**SMALL | request), progress or Progress())
+    return [result.pixels for result in results]
 
 
 def left_of(processes, seconds=20):

@@ -16,6 +16,7 @@ from skimage import data
 
 from h3_kiln import Kiln
 from h3_kiln.api.order import Order
+from h3_kiln.cluster.group import Group
 from h3_kiln.cluster.options import ClusterError
 from h3_kiln.engine.errors import KilnError, NoRoomError, NotFiniteError
 from h3_kiln.engine.pictures import Picture
@@ -132,6 +133,7 @@ def test_lines_with_seeds_of_their_own_are_spread_too(kiln, group, sharded):
     assert [line[:6] for line in progress.said if " over 2" in line] == ["Spread"]
     for order, each in zip(orders, made, strict=True):
         assert each.images[0].tobytes() == make(sharded, order.prompt, seed=order.request.seed).images[0].tobytes()
+        assert each.seconds["sampling"] > 0 and each.seconds["decoding"] > 0
 
 
 def test_a_prompts_warning_goes_to_its_own_line_and_a_pictures_to_all(kiln, group):
@@ -189,6 +191,14 @@ def test_its_own_ray_listens_on_loopback_only_and_reports_nothing(group):
     assert (relay.environ()["RAY_USAGE_STATS_ENABLED"], relay.environ()["RAY_AUTH_MODE"]) == ("0", "token")
     assert not [p for p in family if "dashboard.py" in " ".join(p.cmdline())]  # it would ask metadata services
     assert not [p for p in family if "log_monitor.py" in " ".join(p.cmdline())]
+
+
+def test_models_that_do_not_match_start_no_worker(group, plain, sharded):
+    work = open_transformer(at(plain)), open_vae(at(plain)), encode(sharded), Request(**SMALL)
+    with Group(2) as unused:
+        with pytest.raises(KilnError, match=r"^The encoder .* Choose the same model"):
+            unused.sample(*work, Progress())
+        assert not unused.running
 
 
 def test_what_cannot_be_split_is_refused_or_said(group, sharded):

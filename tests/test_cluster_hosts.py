@@ -14,6 +14,7 @@ from cluster_tools import HEAD, SECOND, left_of, ray_host, sealed, second_namesp
 from comfy_host import Comfy
 from running import graph, make, node
 from safetensors.torch import load_file, save_file
+from server import link
 
 ADDRESS = f"{HEAD}:6379"
 TRANSFORMER = "transformer_diffusers/diffusion_pytorch_model.safetensors"
@@ -119,6 +120,22 @@ def test_the_list_sampler_spreads_a_list_and_the_sampler_points_to_it(site, plai
     nodes["cluster"]["inputs"]["workers"] = ["seeds", 0]
     del nodes["encode"]["inputs"]["cluster"]
     assert "Connect one Cluster node" in site.comfy.run(nodes).error
+
+
+@pytest.mark.parametrize("sampler", ["H3KilnSampler", "H3KilnListSampler"])
+def test_encode_refuses_what_a_clusters_sampler_would(site, sharded, sampler):
+    link(site.comfy.base / "models/diffusers/sharded", sharded)
+    for name, changes, says in (
+        ("sampler", {"width": 8192, "height": 8192}, "at most 24 MP"),
+        ("sampler", {"width": 0}, "follows Picture 1, but there is none"),
+        ("transformer", {"model": "sharded"}, "Choose the same model in both loaders"),
+    ):
+        nodes = clustered()
+        nodes["sampler"]["class_type"] = sampler
+        nodes["encode"]["inputs"]["prompt"] = f"not yet encoded for {sampler}: {says}"
+        nodes[name]["inputs"] |= changes
+        (error,) = [each["data"] for each in site.comfy.events(nodes).messages if each["type"] == "execution_error"]
+        assert error["node_id"] == "encode" and says in error["exception_message"]
 
 
 def test_a_file_that_differs_or_is_missing_is_refused_by_name(site, plain):
