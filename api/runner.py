@@ -1,9 +1,8 @@
 """Orders become pictures in this process, or on a cluster. The class, `generate` and `serve` all work through this."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -172,7 +171,7 @@ class Runner:
         except KilnError as error:
             made.error = error
             return made, None
-        return made, dataclasses.replace(work, pictures=[], conditioning=conditioning)
+        return made, replace(work, pictures=[], conditioning=conditioning)
 
     def _sample(self, made: Made, work: _Work | None, progress: Progress) -> Made:
         from ..loaders.pipeline import generate
@@ -191,37 +190,33 @@ class Runner:
         """Orders that differ only in prompt and seed go together, so that the workers can share them out."""
 
         def rest(order: Order) -> tuple[object, ...]:
-            return dataclasses.replace(order.request, seed=0), order.images, order.mask, order.soft_start
+            return replace(order.request, seed=0), order.images, order.mask, order.soft_start
 
         for _, run in itertools.groupby(orders, rest):
             while alike := list(itertools.islice(run, 16)):
                 yield from self._share(alike, progress)
 
     def _share(self, orders: Sequence[Order], progress: Progress) -> list[Made]:
-        warnings: list[str] = []
-        collecting = _Collecting(progress, warnings)
+        reading, running = _Collecting(progress, []), _Collecting(progress, [])
         try:
-            work, prompts = _read(orders[0], collecting), [order.prompt for order in orders]
-            models, seeds = (self.encoder, self.transformer, self.vae), [order.request.seed for order in orders]
-            results = self._group.generate(
-                *models, prompts, work.pictures, orders[0].soft_start, work.request, collecting, seeds
-            )
-            each = zip(results, self._warnings_of(orders, work, warnings), strict=True)
-            return [Made(work.images(result.pixels), own, _seconds(result)) for result, own in each]
+            work = _read(orders[0], reading)
+            each = [_Collecting(progress, [*reading.warnings]) for _ in orders]
+            lines = [
+                (order.prompt, self._checked(order, work, own).outline, replace(work.request, seed=order.request.seed))
+                for order, own in zip(orders, each, strict=True)
+            ]
+            models = self.encoder, self.transformer, self.vae
+            results = self._group.generate(*models, lines, work.pictures, orders[0].soft_start, running)
+            return [
+                Made(work.images(result.pixels), own.warnings + running.warnings, _seconds(result))
+                for result, own in zip(results, each, strict=True)
+            ]
         except ClusterError:
             raise
         except KilnError as error:
             if len(orders) == 1:
                 return [Made(error=error)]
         return [made for order in orders for made in self._share([order], progress)]  # to find the one at fault
-
-    def _warnings_of(self, orders: Sequence[Order], work: _Work, warnings: Sequence[str]) -> list[list[str]]:
-        """Those that a prompt causes are its own order's, and the rest are everyone's."""
-        own: list[list[str]] = [[] for _ in orders]
-        for order, found in zip(orders, own, strict=True) if warnings else ():
-            self._checked(order, work, _Collecting(Progress(), found))
-        caused = set(itertools.chain(*own))
-        return [[text for text in warnings if text in found or text not in caused] for found in own]
 
     def close(self) -> None:
         group, self._group = self._group, None

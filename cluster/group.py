@@ -17,7 +17,6 @@ from ..engine.pictures import Picture
 from ..engine.progress import Progress
 from ..engine.request import Request
 from ..loaders import budget, pipeline, working
-from ..loaders.encoding import Encoding
 from ..loaders.handles import EncoderHandle, TransformerHandle, VaeHandle
 from ..loaders.job import Job, Outline
 from ..loaders.ledger import Stage
@@ -27,6 +26,7 @@ from .link import require_ray
 from .wire import Plain
 
 CPU = torch.device("cpu")
+Line = tuple[str, Outline, Request]  # a prompt, the outline of its `Encoding`, and what to make of it
 Work = tuple[TransformerHandle, VaeHandle, Conditioning, Request]
 
 
@@ -82,22 +82,16 @@ class Group:
         encoder: EncoderHandle,
         transformer: TransformerHandle,
         vae: VaeHandle,
-        prompts: Sequence[str],
+        lines: Sequence[Line],
         pictures: Sequence[Picture],
         soft_start: bool,
-        request: Request,
         progress: Progress,
-        seeds: Sequence[int] | None = None,
     ) -> list[pipeline.Result]:
-        """A result for each prompt. `seeds` gives each its own in place of the request's."""
-        outlines = [Encoding(encoder, prompt, pictures, soft_start, progress).outline for prompt in prompts]
-        if not outlines:
+        """A result for each line, in order."""
+        if not lines:
             return []
-        seeds = [request.seed] * len(outlines) if seeds is None else seeds
-        jobs = [
-            Job(transformer, vae, outline, dataclasses.replace(request, seed=seed), CPU)
-            for outline, seed in zip(outlines, seeds, strict=True)
-        ]
+        prompts = [prompt for prompt, _, _ in lines]
+        jobs = [Job(transformer, vae, outline, request, CPU) for _, outline, request in lines]
         self._check_here(jobs)
         with self._ready(progress) as crew:
             split = self._check(crew, jobs, progress)

@@ -13,6 +13,7 @@ from running import PROMPT, SMALL, at
 
 from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.request import Request
+from h3_kiln.loaders.encoding import Encoding
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 
 HEAD, SECOND = "192.0.2.1", "192.0.2.2"  # the two ends of a cable between our own namespaces
@@ -48,8 +49,9 @@ class Watcher(Progress):
 def generate(group, folder, prompts=(PROMPT,), progress=None, mode="auto", **request):
     models = open_encoder(at(folder), "bf16"), open_transformer(at(folder)), open_vae(at(folder))
     group.mode = mode
-    results = group.generate(*models, prompts, [], False, Request(**SMALL | request), progress or Progress())
-    return [result.pixels for result in results]
+    progress, request = progress or Progress(), Request(**SMALL | request)
+    lines = [(prompt, Encoding(models[0], prompt, [], False, progress).outline, request) for prompt in prompts]
+    return [result.pixels for result in group.generate(*models, lines, [], False, progress)]
 
 
 def left_of(processes, seconds=20):
