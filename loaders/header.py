@@ -153,10 +153,11 @@ def read_header(path: Path) -> Header:
     if 8 + length > file.size:
         raise KilnError(f"{path} is cut off inside its header, at {file.size:,} bytes. {AGAIN}")
     text = _start_of(file, 8 + length)[8:]
+    # Counted before parsing, which would take a second. In a name or in metadata, the quotes would be escaped.
+    if (listed := text.count(b'"data_offsets"')) > MAX_TENSORS:
+        raise KilnError(f"{path} lists {listed:,} tensors; the limit is {MAX_TENSORS:,}. Choose another file.")
     try:
         described = json.loads(text)
-        if len(described) > MAX_TENSORS:
-            raise ValueError(f"it lists {len(described):,} tensors; the limit is {MAX_TENSORS:,}")
         metadata = {key: str(value) for key, value in (described.pop("__metadata__", None) or {}).items()}
         tensors = {name: _entry(file, 8 + length, name, spec) for name, spec in described.items()}
         end = 8 + length

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import time
+import timeit
 
 import pytest
 import safetensors
@@ -12,10 +13,11 @@ import torch
 
 from h3_kiln.engine.errors import KilnError
 from h3_kiln.loaders import reader
-from h3_kiln.loaders.header import DTYPES, MAX_HEADER_BYTES, concat, read_header
+from h3_kiln.loaders.header import DTYPES, MAX_HEADER_BYTES, MAX_TENSORS, concat, read_header
 from h3_kiln.loaders.reader import read
 
 CPU = torch.device("cpu")
+EMPTY = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
 LIES = [-1, 0, 1, 3, 2**31, 2**61, 2**63, 2**64, 10**400, 1.5, float("inf"), "7", None, True, [], {}, [[]], ""]
 
 
@@ -29,6 +31,10 @@ def draw(rng):
         header[f"t{i}"] = {"dtype": kind, "shape": shape, "data_offsets": [len(data), len(data) + len(body)]}
         data += body
     return header, data
+
+
+def empties(count):
+    return {str(i): EMPTY for i in range(count)}
 
 
 def write(path, header, data, length=None):
@@ -110,22 +116,34 @@ def test_lying_lengths_cuts_and_flipped_bytes(tmp_path):
         agree(path)
 
 
-def test_huge_headers_get_a_quick_answer(tmp_path):
-    path, start = tmp_path / "file", time.process_time()
+def test_the_limits_on_a_header_are_exact(tmp_path):
+    path = tmp_path / "file"
     os.truncate(write(path, b"{", b"", 2**32), 2**32 + 8)
     with pytest.raises(KilnError, match=f"the limit is {MAX_HEADER_BYTES:,}"):
         read_header(path)
-    empty = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
+    most = empties(MAX_TENSORS) | {"__metadata__": {"note": json.dumps(EMPTY)}}
+    assert len(read_header(write(path, most, b"")).tensors) == MAX_TENSORS
+    with pytest.raises(KilnError, match=f"lists {MAX_TENSORS + 1:,} tensors; the limit is {MAX_TENSORS:,}"):
+        read_header(write(path, empties(MAX_TENSORS + 1), b""))
+
+
+def test_huge_headers_are_refused_sooner_than_the_largest_good_one_is_read(tmp_path):
+    def cost(work, path):
+        # timeit stops the garbage collector, whose cost depends on the tests that ran before.
+        return min(timeit.repeat(lambda: work(path), timer=time.thread_time, repeat=2, number=1))
+
+    allowed = cost(read_header, write(tmp_path / "good", empties(MAX_TENSORS), b"")) / 2
     for header in (
         b'{"a":' + b"[" * 10**6,
         b'{"a":{"dtype":"U8","shape":[' + b"9" * 10**6 + b'],"data_offsets":[0,0]}}',
-        {"a": {**empty, "shape": [2**61] * 10**5}},
-        {"a": {**empty, "shape": [2**61, 2**61, 0]}},
-        {"a" * 10**6: {**empty, "dtype": "F4"}},
-        {str(i): empty for i in range(200_000)},
+        {"a": {**EMPTY, "shape": [2**61] * 10**5}},
+        {"a": {**EMPTY, "shape": [2**61, 2**61, 0]}},
+        {"a" * 10**6: {**EMPTY, "dtype": "F4"}},
+        empties(4 * MAX_TENSORS),
     ):
-        assert not agree(write(path, header, b""))
-    assert time.process_time() - start < 3
+        path = write(tmp_path / "file", header, b"")
+        assert not agree(path)
+        assert cost(agree, path) < allowed
 
 
 class Trap:
