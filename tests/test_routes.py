@@ -16,6 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -402,6 +403,7 @@ def test_pictures_are_saved_even_if_the_last_copy_was_deleted(inside):
 def test_a_reply_leaves_before_comfyui_collects_garbage():
     spec = importlib.util.spec_from_file_location("replies", ROOT / "nodes/queue_replies.py")
     spec.loader.exec_module(replies := importlib.util.module_from_spec(spec))
+    replies.LONGEST_WAIT = 60  # the order is under test, and a busy machine can pause for a second
     order, callbacks = [], list(gc.callbacks)
     worker = threading.Thread(target=lambda: (gc.collect(), order.append("collected")), name="(prompt_worker)")
 
@@ -484,17 +486,25 @@ def test_serve_exits_when_a_step_stalls(tmp_path):
 
 
 def test_the_watchdog_spares_slow_work_and_idleness(monkeypatch):
-    from h3_kiln.api.supervision import Watchdog
+    from h3_kiln.api import supervision
 
-    watchdog, reasons = Watchdog(0.6, print), []
+    watchdog, reasons, readings = supervision.Watchdog(0.2, print), [], [0.0]
     monkeypatch.setattr(watchdog, "give_up", reasons.append)
+    # On the real clock, a pause of the whole test process would count as a stall.
+    monkeypatch.setattr(supervision, "time", SimpleNamespace(monotonic=lambda: readings[-1]))
+
+    def elapse(seconds):
+        readings.append(readings[-1] + seconds)
+        time.sleep(seconds)
+
     with watchdog.watching("loading"):
-        for _ in range(18):
-            time.sleep(0.05)
+        for _ in range(4):
+            elapse(0.15)
             watchdog.beat("sampling")
-    time.sleep(0.9)
+    elapse(0.3)
     assert not reasons
     with watchdog.watching("decoding"):
+        elapse(0.3)
         assert "while decoding" in until(lambda: reasons)[0]
 
 
