@@ -55,7 +55,7 @@ class Backend(Protocol):
         """The served ones, or those that a request names."""
 
     def scratch(self) -> Path | None:
-        """Where uploads may lie. None is the system's temporary folder."""
+        """Where uploads and linked pictures may lie. None is the system's temporary folder."""
 
     async def check(self) -> None:
         """Raises an ApiError if no picture could be made now."""
@@ -218,7 +218,8 @@ class Service:
 
     @functools.cached_property
     def _shelf(self) -> "tempfile.TemporaryDirectory[str]":
-        return tempfile.TemporaryDirectory(prefix="h3-kiln-files-")
+        # ComfyUI runs no clean-up when it is terminated, but it empties its own temporary folder at the next start.
+        return tempfile.TemporaryDirectory(prefix="h3-kiln-files-", dir=self.backend.scratch())
 
     def _forget(self) -> None:
         for name, made in list(self._kept.items()):
@@ -228,7 +229,7 @@ class Service:
 
     def _keep(self, request: web.Request, file: bytes, format: str) -> str:
         name = f"{secrets.token_hex(16)}.{format}"
-        Path(self._shelf.name).mkdir(0o700, exist_ok=True)  # a cleaner of temporary files may have been
+        Path(self._shelf.name).mkdir(0o700, parents=True, exist_ok=True)  # a cleaner of temporary files may have been
         Path(self._shelf.name, name).write_bytes(file)
         self._kept[name] = time.monotonic()
         self._forget()
@@ -236,7 +237,7 @@ class Service:
 
     async def _file(self, request: web.Request) -> web.StreamResponse:
         self._forget()
-        if (name := request.match_info["name"]) not in self._kept:
+        if (name := request.match_info["name"]) not in self._kept or not Path(self._shelf.name, name).exists():
             raise ApiError(404, "not_found", "There is no such picture, or its link has expired. Ask for it again.")
         return web.FileResponse(Path(self._shelf.name, name), headers={"Content-Type": f"image/{name.split('.')[1]}"})
 

@@ -8,6 +8,7 @@ import http.client
 import importlib.util
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -216,6 +217,10 @@ def test_formats_and_links(door, format):
     assert opened(file).format == format.upper()
     url = generate(door, output_format=format, response_format="url").data[0].url
     assert door.ask(url.removeprefix(door.url + door.prefix), Authorization="") == (200, file)
+    (kept,) = door.scratch.glob(f"h3-kiln-files-*/{url.rpartition('/')[2]}")
+    shutil.rmtree(kept.parent)  # as a cleaner of temporary files would
+    status, answer = door.ask(url.removeprefix(door.url + door.prefix))
+    assert status == 404 and "Ask for it again" in answer["error"]["message"]
 
 
 def test_what_the_server_tells_of_itself(door):
