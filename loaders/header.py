@@ -137,6 +137,11 @@ def _start_of(file: File, count: int) -> bytes:
         raise KilnError(f"{file.path} cannot be read ({error.strerror}). Check its permissions.") from error
 
 
+def _check_count(path: Path, listed: int) -> None:
+    if listed > MAX_TENSORS:
+        raise KilnError(f"{path} lists {listed:,} tensors; the limit is {MAX_TENSORS:,}. Choose another file.")
+
+
 def read_header(path: Path) -> Header:
     file = File.at(path)
     if file.size == 0:
@@ -154,17 +159,19 @@ def read_header(path: Path) -> Header:
         raise KilnError(f"{path} is cut off inside its header, at {file.size:,} bytes. {AGAIN}")
     text = _start_of(file, 8 + length)[8:]
     # Counted before parsing, which would take a second. In a name or in metadata, the quotes would be escaped.
-    if (listed := text.count(b'"data_offsets"')) > MAX_TENSORS:
-        raise KilnError(f"{path} lists {listed:,} tensors; the limit is {MAX_TENSORS:,}. Choose another file.")
+    _check_count(path, text.count(b'"data_offsets"'))
     try:
         described = json.loads(text)
         metadata = {key: str(value) for key, value in (described.pop("__metadata__", None) or {}).items()}
+        _check_count(path, len(described))  # JSON has other spellings of that key
         tensors = {name: _entry(file, 8 + length, name, spec) for name, spec in described.items()}
         end = 8 + length
         for piece in sorted((entry.pieces[0] for entry in tensors.values()), key=lambda p: (p.offset, p.count)):
             if piece.offset != end:
                 raise ValueError("its tensors overlap or leave a gap")
             end += piece.count * piece.dtype.itemsize
+    except KilnError:
+        raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise KilnError(f"{path} has a damaged header ({str(error)[:200]}). {AGAIN}") from error
     if end > file.size:

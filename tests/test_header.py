@@ -123,8 +123,13 @@ def test_the_limits_on_a_header_are_exact(tmp_path):
         read_header(path)
     most = empties(MAX_TENSORS) | {"__metadata__": {"note": json.dumps(EMPTY)}}
     assert len(read_header(write(path, most, b"")).tensors) == MAX_TENSORS
-    with pytest.raises(KilnError, match=f"lists {MAX_TENSORS + 1:,} tensors; the limit is {MAX_TENSORS:,}"):
-        read_header(write(path, empties(MAX_TENSORS + 1), b""))
+    too_many = json.dumps(empties(MAX_TENSORS + 1)).encode()
+    for header in (too_many, too_many.replace(b"data_", rb"data\u005f")):
+        with pytest.raises(KilnError) as caught:
+            read_header(write(path, header, b""))
+        assert str(caught.value) == (
+            f"{path} lists {MAX_TENSORS + 1:,} tensors; the limit is {MAX_TENSORS:,}. Choose another file."
+        )
 
 
 def test_huge_headers_are_refused_sooner_than_the_largest_good_one_is_read(tmp_path):
