@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api.kiln import Kiln
-    from .engine.errors import KilnError
+    from .errors import KilnError
 
 __all__ = ["WEB_DIRECTORY", "Kiln", "KilnError", "comfy_entrypoint"]
 
@@ -23,7 +23,7 @@ def __getattr__(name: str) -> Any:
 
         return Kiln
     if name == "KilnError":
-        from .engine.errors import KilnError
+        from .errors import KilnError
 
         return KilnError
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

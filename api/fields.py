@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..engine.errors import KilnError
-from ..engine.kernels import ATTENTIONS
-from ..engine.request import KERNELS, MAX_SIDE, MIN_CANVAS_RANGE, SEEDS, Request, random_seed
+from ..engine.kernels.kernel_set import ATTENTIONS
+from ..errors import KilnError
+from ..pipeline.request import KERNELS, MAX_SIDE, MIN_CANVAS_RANGE, SEEDS, Request, random_seed
 from .images import Source, Warn
 from .order import Order, sides
 

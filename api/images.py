@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..engine.errors import KilnError
+from ..errors import KilnError
 
 Source = Image.Image | bytes | str | os.PathLike[str] | IO[bytes]
 Warn = Callable[[str], None]

@@ -8,9 +8,9 @@ from typing import Self
 import torch
 from PIL import Image
 
-from ..engine.errors import KilnError
 from ..engine.progress import Progress
-from ..engine.request import Request, random_seed
+from ..errors import KilnError
+from ..pipeline.request import Request, random_seed
 from .images import Source
 from .models import Models
 from .order import Order, sides

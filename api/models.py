@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ..engine.errors import KilnError
-from ..loaders.find import MINIATURE, OFFICIAL, SAFETENSORS, SINGLE_FILE_FOLDERS, Location, Shelf
+from ..errors import KilnError
+from ..loaders.find import MINIATURE, OFFICIAL, SAFETENSORS, SINGLE_FILE_FOLDERS, Location, ModelFolders
 from ..loaders.open import (
     ENCODER_PRECISIONS,
     TRANSFORMER_PRECISIONS,
@@ -63,7 +63,7 @@ class Models:
         places = find("encoder", self.encoder), find("transformer", self.model), find("vae", self.vae)
         loras = [(find("lora", name), strength) for name, strength in self.loras]
         transformer = open_transformer(places[1], self.precision)
-        from ..loaders.lora import with_lora
+        from ..loaders.lora.adapter import with_lora
 
         for place, strength in loras:
             transformer = with_lora(transformer, place, strength, warn=warn)
@@ -111,16 +111,16 @@ def comfyui_folder() -> Path | None:
     return next((f for f in above if (f / "custom_nodes").is_dir() and (f / "models").is_dir()), None)
 
 
-def shelf() -> Shelf:
+def model_folders() -> ModelFolders:
     """ComfyUI's model folders, if there is a ComfyUI. The Hugging Face cache and the miniature are always there."""
     if (root := comfyui_folder()) is None:
-        return Shelf()
+        return ModelFolders()
     folders = {name: [root / "models" / name] for name in ("diffusers", *SINGLE_FILE_FOLDERS.values())}
     for old, name in _OLD_NAMES.items():
         folders[name].append(root / "models" / old)
     if (extra := root / "extra_model_paths.yaml").is_file():
         _add_extra_paths(extra, folders)
-    return Shelf(folders, root)
+    return ModelFolders(folders, root)
 
 
 def _add_extra_paths(file: Path, folders: dict[str, list[Path]]) -> None:
@@ -139,7 +139,7 @@ def _add_extra_paths(file: Path, folders: dict[str, list[Path]]) -> None:
 
 def locate(kind: str, name: str) -> Location:
     """A path, or else a name as a loader node would take it."""
-    models, path = shelf(), Path(os.path.abspath(os.path.expanduser(name)))
+    models, path = model_folders(), Path(os.path.abspath(os.path.expanduser(name)))
     if name in (OFFICIAL, MINIATURE) or not os.path.exists(path):
         if os.path.isabs(name) or name.startswith(("~", "./", "../")):
             raise KilnError(f"The {kind} {name} does not exist. Check the path.")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..engine.errors import KilnError
-from ..engine.prompt import check_prompt
-from ..engine.request import Request
+from ..engine.text.prompt import check_prompt
+from ..errors import KilnError
+from ..pipeline.request import Request
 from .images import Source, TooLargeError, Warn, count_pixels, decode
 
 MAX_TOTAL_PIXELS = 200_000_000

@@ -10,20 +10,20 @@ import torch
 from PIL import Image
 
 from ..cluster.options import ClusterError
-from ..engine import masks
 from ..engine.conditioning import Conditioning
-from ..engine.errors import KilnError
-from ..engine.pictures import Picture, to_images
+from ..engine.pictures import masks
+from ..engine.pictures.references import Picture, to_images
 from ..engine.progress import Progress
-from ..engine.request import Request
-from ..loaders.cache import CACHE
+from ..errors import KilnError
+from ..memory.weight_cache import CACHE
+from ..pipeline.request import Request
 from .graph import MASK_MARGIN
 from .models import Models, locate
 from .order import Order
 
 if TYPE_CHECKING:
-    from ..loaders.encoding import Encoding
-    from ..loaders.pipeline import Result
+    from ..pipeline.encoding import Encoding
+    from ..pipeline.stages import Result
 
 # A list is encoded before it is sampled, so that the encoder is read once, in stretches that hold about this much.
 STRETCH_BYTES, STRETCH_ORDERS = 500 * 10**6, 256
@@ -133,8 +133,8 @@ class Runner:
             raise KilnError(f"cluster_mode is {cluster_mode!r}, but there is no cluster. Give workers or cluster too.")
 
     def _checked(self, order: Order, work: _Work, progress: Progress) -> "Encoding":
-        from ..loaders.encoding import Encoding
-        from ..loaders.job import Job
+        from ..pipeline.encoding import Encoding
+        from ..pipeline.job import Job
 
         encoding = Encoding(self.encoder, order.prompt, work.pictures, order.soft_start, progress)
         if self._group is None:  # workers have budgets of their own
@@ -174,7 +174,7 @@ class Runner:
         return made, replace(work, pictures=[], conditioning=conditioning)
 
     def _sample(self, made: Made, work: _Work | None, progress: Progress) -> Made:
-        from ..loaders.pipeline import generate
+        from ..pipeline.stages import generate
 
         if work is None or work.conditioning is None:
             return made

@@ -16,12 +16,12 @@ from namespaces import NoNamespaces, isolated
 
 from h3_kiln.cluster.group import Group
 from h3_kiln.engine.progress import Progress
-from h3_kiln.engine.request import Request
-from h3_kiln.engine.tiles import TILE, count
-from h3_kiln.loaders import pipeline
-from h3_kiln.loaders.encoding import Encoding
+from h3_kiln.engine.vae.tiles import TILE, count
 from h3_kiln.loaders.find import Location
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
+from h3_kiln.pipeline import stages
+from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.request import Request
 
 CPU = torch.device("cpu")
 # The released block's proportions at a seventh of its width.
@@ -50,16 +50,16 @@ def measure(folder: Path, side: int, rounds: int) -> None:
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 2}'  # so one thread a worker, on any machine
     torch.set_num_threads(1)
 
-    def alone() -> pipeline.Result:
+    def alone() -> stages.Result:
         os.sched_setaffinity(0, {first})
         try:
-            return pipeline.generate(handle, vae, conditioning, Request(side, side, min_canvas=32), CPU, Progress())
+            return stages.generate(handle, vae, conditioning, Request(side, side, min_canvas=32), CPU, Progress())
         finally:
             os.sched_setaffinity(0, {first, second})
 
     with Group(2) as group:
 
-        def shared(batch: int) -> pipeline.Result:
+        def shared(batch: int) -> stages.Result:
             request = Request(side, side, batch_size=batch, min_canvas=32)
             return group.sample(handle, vae, conditioning, request, Progress())
 

@@ -40,7 +40,7 @@ def stages(folder: Path, side: int, kernels: str, edit: bool) -> list[tuple[str,
     from PIL import Image
     from running import make
 
-    from h3_kiln.engine.pictures import Picture
+    from h3_kiln.engine.pictures.references import Picture
 
     images = [Picture(Image.effect_noise((side, side), 60).convert("RGB"), side)] * edit
     result = make(folder, f"{time.time()} " * 10, images, "nf4", width=side, height=side, kernels=kernels)
@@ -64,7 +64,7 @@ def predictions(models: dict[str, Path]) -> None:
 def grow(folder: Path, cap: float | None) -> dict[str, Any]:
     from running import encode, make
 
-    from h3_kiln.loaders.cache import CACHE
+    from h3_kiln.memory.weight_cache import CACHE
 
     make(folder.with_name("eighth"))  # pages the libraries in
     conditioning = encode(folder)
@@ -107,9 +107,9 @@ def load_ours(folder: Path) -> tuple[float, int]:
     from running import CPU, at
 
     from h3_kiln.engine.progress import Progress
-    from h3_kiln.loaders.cache import CACHE
-    from h3_kiln.loaders.needs import Needs
     from h3_kiln.loaders.open import open_transformer
+    from h3_kiln.memory.placement import Needs
+    from h3_kiln.memory.weight_cache import CACHE
 
     component = open_transformer(at(folder)).component
     started = time.perf_counter()

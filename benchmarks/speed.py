@@ -37,7 +37,7 @@ def write(folder: Path, layers: int) -> None:
 def widen(*models: Any) -> None:
     import torch
 
-    from h3_kiln.engine.matmuls import widened
+    from h3_kiln.engine.kernels.matmuls import widened
 
     for layer in (layer for model in models for layer in model.modules()):
         if isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.bfloat16:
@@ -87,13 +87,13 @@ def run_ours(folder: Path, side: int, repeats: int, kernels: str) -> dict[str, A
 
     from running import make
 
-    from h3_kiln.loaders.cache import CACHE
-    from h3_kiln.loaders.disk_cache import ENCODINGS
-    from h3_kiln.loaders.remembered import REMEMBERED
+    from h3_kiln.memory.disk_cache import ENCODINGS
+    from h3_kiln.memory.encoding_cache import ENCODING_CACHE
+    from h3_kiln.memory.weight_cache import CACHE
 
     base, stages = common.memory("VmRSS"), {}
     for _ in range(repeats):
-        REMEMBERED.clear()  # stock encodes every time
+        ENCODING_CACHE.clear()  # stock encodes every time
         shutil.rmtree(ENCODINGS.folder, ignore_errors=True)
         result = make(folder, PROMPT, encoder="nf4", width=side, height=side, kernels=kernels)
         # Whatever stays beside the weights, such as the compiler, counts too.

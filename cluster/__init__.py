@@ -1,1 +1,1 @@
-"""Several GPUs or machines, on Ray. Only `relay.py`, which runs as a process of its own, imports Ray."""
+"""Several GPUs or machines, on Ray. Only `ray_driver.py`, which runs as its own process, imports Ray."""

@@ -11,19 +11,20 @@ from typing import Any, Self
 import torch
 
 from ..engine.conditioning import Conditioning
-from ..engine.errors import KilnError, NoRoomError
-from ..engine.kernels import Kernels
-from ..engine.pictures import Picture
+from ..engine.kernels.kernel_set import KernelSet
+from ..engine.pictures.references import Picture
 from ..engine.progress import Progress
-from ..engine.request import Request
-from ..loaders import budget, pipeline, working
+from ..errors import KilnError, NoRoomError
 from ..loaders.handles import EncoderHandle, TransformerHandle, VaeHandle
-from ..loaders.job import Job, Outline
-from ..loaders.ledger import Stage
-from . import options, sameness, wire
-from .crew import Crew
-from .link import require_ray
+from ..memory import budget, estimates
+from ..memory.stage_stats import Stage
+from ..pipeline import stages
+from ..pipeline.job import Job, Outline
+from ..pipeline.request import Request
+from . import consistency, options, wire
+from .driver_process import require_ray
 from .wire import Plain
+from .worker_pool import WorkerPool
 
 CPU = torch.device("cpu")
 Line = tuple[str, Outline, Request]  # a prompt, the outline of its `Encoding`, and what to make of it
@@ -40,7 +41,7 @@ class Group:
         options.check(workers, address, mode)
         require_ray()
         self.workers, self.address, self.mode = workers, address, mode
-        self._crew: Crew | None = None
+        self._pool: WorkerPool | None = None
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -51,30 +52,30 @@ class Group:
 
     def close(self) -> None:
         """Ends the workers. A later run starts them again."""
-        crew, self._crew = self._crew, None
-        if crew:
-            crew.link.close()
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.driver.close()
 
     @property
     def running(self) -> bool:
-        return self._crew is not None and self._crew.link.close.alive
+        return self._pool is not None and self._pool.driver.close.alive
 
     @contextlib.contextmanager
-    def _ready(self, progress: Progress) -> Iterator[Crew]:
+    def _ready(self, progress: Progress) -> Iterator[WorkerPool]:
         options.timeout()  # a bad setting is refused before anything starts
         with self._lock:
-            if self._crew is None or not self._crew.answers(progress):
+            if self._pool is None or not self._pool.answers(progress):
                 self.close()
-                self._crew = Crew(self.workers, self.address, progress)
-            yield self._crew
+                self._pool = WorkerPool(self.workers, self.address, progress)
+            yield self._pool
 
     def status(self) -> list[dict[str, Any]]:
         """Each worker's place, memory cap, models held and bytes sent to the others. It starts them if need be."""
-        with self._ready(Progress()) as crew:
-            found = crew.on_all("status", {}, Progress())
+        with self._ready(Progress()) as pool:
+            found = pool.on_all("status", {}, Progress())
             return [
                 {"ip": member.ip, "pid": member.pid, "device": member.device, **status}
-                for member, status in zip(crew.members, found, strict=True)
+                for member, status in zip(pool.members, found, strict=True)
             ]
 
     def generate(
@@ -86,24 +87,24 @@ class Group:
         pictures: Sequence[Picture],
         soft_start: bool,
         progress: Progress,
-    ) -> list[pipeline.Result]:
+    ) -> list[stages.Result]:
         """A result for each line, in order."""
         if not lines:
             return []
         prompts = [prompt for prompt, _, _ in lines]
         jobs = [Job(transformer, vae, outline, request, CPU) for _, outline, request in lines]
         self._check_here(jobs)
-        with self._ready(progress) as crew:
-            split = self._check(crew, jobs, progress)
-            conditionings = self._encode(crew, encoder, prompts, pictures, soft_start, progress)
-            return self._sample(crew, jobs, conditionings, split, progress)
+        with self._ready(progress) as pool:
+            split = self._check(pool, jobs, progress)
+            conditionings = self._encode(pool, encoder, prompts, pictures, soft_start, progress)
+            return self._sample(pool, jobs, conditionings, split, progress)
 
     def encode(
         self, encoder: EncoderHandle, prompt: str, pictures: Sequence[Picture], soft_start: bool, progress: Progress
     ) -> Conditioning:
         """Make an `Encoding` first: that checks the input at once, and gives the warnings about it."""
-        with self._ready(progress) as crew:
-            return self._encode(crew, encoder, [prompt], pictures, soft_start, progress)[0]
+        with self._ready(progress) as pool:
+            return self._encode(pool, encoder, [prompt], pictures, soft_start, progress)[0]
 
     def sample(
         self,
@@ -112,16 +113,16 @@ class Group:
         conditioning: Conditioning,
         request: Request,
         progress: Progress,
-    ) -> pipeline.Result:
+    ) -> stages.Result:
         return self.sample_all([(transformer, vae, conditioning, request)], progress)[0]
 
-    def sample_all(self, works: Sequence[Work], progress: Progress) -> list[pipeline.Result]:
+    def sample_all(self, works: Sequence[Work], progress: Progress) -> list[stages.Result]:
         """A result for each, in order. They may differ in anything."""
         jobs = [Job(transformer, vae, Outline.of(read), request, CPU) for transformer, vae, read, request in works]
         self._check_here(jobs)
-        with self._ready(progress) as crew:
-            split = self._check(crew, jobs, progress)
-            return self._sample(crew, jobs, [read for _, _, read, _ in works], split, progress)
+        with self._ready(progress) as pool:
+            split = self._check(pool, jobs, progress)
+            return self._sample(pool, jobs, [read for _, _, read, _ in works], split, progress)
 
     def _check_here(self, jobs: Sequence[Job]) -> None:
         """What can be refused before a worker starts."""
@@ -129,16 +130,16 @@ class Group:
             job.check_inputs()
         if self.mode == "split" and (obstacle := _obstacle(jobs, self.workers or 2)):
             raise _unsplittable(obstacle)
-        needed = sum(working.results(job.size, job.request.batch_size) for job in jobs)
+        needed = sum(estimates.results(job.size, job.request.batch_size) for job in jobs)
         if needed > (room := budget.budget(CPU, capped=False).device):
             raise NoRoomError(
                 f"The pictures need {budget.gigabytes(needed)} on this machine, and {budget.gigabytes(room)} is "
                 "available. Ask for fewer or smaller ones."
             )
 
-    def _check(self, crew: Crew, jobs: Sequence[Job], progress: Progress) -> bool:
+    def _check(self, pool: WorkerPool, jobs: Sequence[Job], progress: Progress) -> bool:
         """Whether to split. Each worker first checks its files and its memory against the largest job of each kind."""
-        count, pictures = len(crew.members), sum(job.request.batch_size for job in jobs)
+        count, pictures = len(pool.members), sum(job.request.batch_size for job in jobs)
         split = count > 1 and (self.mode == "split" or (self.mode == "auto" and pictures == 1))
         if split and (obstacle := _obstacle(jobs, count)):
             if self.mode == "split":
@@ -147,16 +148,16 @@ class Group:
             split = False
         for arguments in _largest(jobs).values():
             if split:
-                crew.on_all("check", arguments, progress)
+                pool.on_all("check", arguments, progress)
             else:
-                list(crew.spread("check", [arguments] * count, progress))
-        places = ", ".join(f"{member.device} at {member.ip}" for member in crew.alive)
-        progress.inform(f"{'Split' if split else 'Spread'} over {len(crew.alive)}: {places}")
+                list(pool.spread("check", [arguments] * count, progress))
+        places = ", ".join(f"{member.device} at {member.ip}" for member in pool.alive)
+        progress.inform(f"{'Split' if split else 'Spread'} over {len(pool.alive)}: {places}")
         return split
 
     @staticmethod
     def _encode(
-        crew: Crew,
+        pool: WorkerPool,
         encoder: EncoderHandle,
         prompts: Sequence[str],
         pictures: Sequence[Picture],
@@ -164,10 +165,10 @@ class Group:
         progress: Progress,
     ) -> list[Conditioning]:
         """On the first worker alone, so that no other needs the encoder's memory or its files."""
-        common = {"encoder": sameness.describe(encoder), "soft_start": soft_start}
+        common = {"encoder": consistency.describe(encoder), "soft_start": soft_start}
         common["pictures"] = [wire.from_picture(picture) for picture in pictures]
         found: dict[int, Conditioning] = {}
-        for index, plain in crew.spread("encode", [common | {"prompt": text} for text in prompts], progress, width=1):
+        for index, plain in pool.spread("encode", [common | {"prompt": text} for text in prompts], progress, width=1):
             conditioning = wire.to_conditioning(plain)
             # Every prompt has the same references, and one copy of them is enough.
             found[index] = dataclasses.replace(conditioning, references=found.get(0, conditioning).references)
@@ -175,30 +176,30 @@ class Group:
 
     @staticmethod
     def _sample(
-        crew: Crew, jobs: Sequence[Job], conditionings: Sequence[Conditioning], split: bool, progress: Progress
-    ) -> list[pipeline.Result]:
-        chosen = {kind: dict(crew.spread("choose", [asked], progress))[0] for kind, asked in _largest(jobs).items()}
+        pool: WorkerPool, jobs: Sequence[Job], conditionings: Sequence[Conditioning], split: bool, progress: Progress
+    ) -> list[stages.Result]:
+        chosen = {kind: dict(pool.spread("choose", [asked], progress))[0] for kind, asked in _largest(jobs).items()}
         tasks = [
             {"job": _plain(job, seed), "conditioning": wire.from_conditioning(read), "split": split}
             | chosen[_kind(job)]
             for job, read in zip(jobs, conditionings, strict=True)
             for seed in job.request.seeds
         ]
-        made = dict((crew.split if split else crew.spread)("picture", tasks, progress))
+        made = dict((pool.split if split else pool.spread)("picture", tasks, progress))
         results, numbers = [], itertools.count()
         for job in jobs:
             parts, described = [made.pop(next(numbers)) for _ in job.request.seeds], chosen[_kind(job)]["kernels"]
-            kernels = described and Kernels(**described)
+            kernels = described and KernelSet(**described)
             pixels, latents = (torch.cat([part[name] for part in parts]) for name in ("pixels", "latents"))
-            stages = [Stage(**stage) for part in parts for stage in part["stages"]]
-            results.append(dataclasses.replace(pipeline.finish(job, pixels, latents, kernels), stages=stages))
+            stats = [Stage(**stage) for part in parts for stage in part["stages"]]
+            results.append(dataclasses.replace(stages.finish(job, pixels, latents, kernels), stages=stats))
         return results
 
 
 def _plain(job: Job, seed: int) -> Plain:
     """One picture of the job, so that a batch takes none of the workers' memory."""
     request = dataclasses.replace(job.request, seed=seed, batch_size=1)
-    models = {"transformer": sameness.describe(job.transformer), "vae": sameness.describe(job.vae)}
+    models = {"transformer": consistency.describe(job.transformer), "vae": consistency.describe(job.vae)}
     return models | {"request": dataclasses.asdict(request)}
 
 

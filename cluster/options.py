@@ -4,7 +4,7 @@ import math
 import os
 import re
 
-from ..engine.errors import KilnError
+from ..errors import KilnError
 
 MODES = ("auto", "split", "spread")
 MAX_WORKERS = 64

@@ -11,14 +11,16 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..engine.kernels import Kernels
+from .. import settings
+from ..engine.kernels.kernel_set import KernelSet
 from ..engine.progress import Progress
-from ..engine.request import Request
-from ..loaders import budget, forecast, pipeline, settings
-from ..loaders.cache import CACHE
-from ..loaders.encoding import Encoding
-from ..loaders.job import Job, Outline
-from . import sameness, wire
+from ..memory import budget
+from ..memory.weight_cache import CACHE
+from ..pipeline import forecast, stages
+from ..pipeline.encoding import Encoding
+from ..pipeline.job import Job, Outline
+from ..pipeline.request import Request
+from . import consistency, wire
 from .peers import Peers
 from .ulysses import SplitBlocks
 from .wire import Plain
@@ -39,7 +41,7 @@ class Tasks:
         self._store: dist.Store | None = None
 
     def software(self, progress: Progress) -> Plain:
-        return sameness.software()
+        return consistency.software()
 
     def settle(
         self, progress: Progress, gpu: bool, ip: str, neighbours: int, cores: int, defaults: Mapping[str, str]
@@ -52,7 +54,7 @@ class Tasks:
         cap = settings.memory_cap()
         if cap is None and neighbours > 1 and budget.is_unified(self.device):
             readings = budget.read_memory(self.device)
-            cap = readings.host_total - budget.host_reserve(readings)
+            cap = readings.ram_total - budget.ram_reserve(readings)
         if cap is not None:
             os.environ["H3_KILN_MEMORY_GB"] = repr(cap / neighbours / 1e9)
         # Left alone, gloo goes by the host's name, which often stands for loopback or for the slow network.
@@ -82,12 +84,12 @@ class Tasks:
     def encode(
         self, progress: Progress, encoder: Plain, prompt: str, pictures: Sequence[Plain], soft_start: bool
     ) -> Plain:
-        encoding = Encoding(sameness.reopen(encoder), prompt, [*map(wire.to_picture, pictures)], soft_start, Quiet())
+        encoding = Encoding(consistency.reopen(encoder), prompt, [*map(wire.to_picture, pictures)], soft_start, Quiet())
         encoding.progress = progress
         return wire.from_conditioning(encoding(self.device))
 
     def _job(self, job: Plain, outline: Outline) -> Job:
-        transformer, vae = sameness.reopen(job["transformer"]), sameness.reopen(job["vae"])
+        transformer, vae = consistency.reopen(job["transformer"]), consistency.reopen(job["vae"])
         return Job(transformer, vae, outline, Request(**job["request"]), self.device)
 
     def check(self, progress: Progress, job: Plain, outline: Plain) -> Plain:
@@ -96,7 +98,7 @@ class Tasks:
 
     def choose(self, progress: Progress, job: Plain, outline: Plain) -> Plain:
         opened = self._job(job, wire.to_outline(outline))
-        kernels = pipeline.kernels_for(opened, progress)
+        kernels = stages.kernels_for(opened, progress)
         progress.inform(f"One picture on one worker: {forecast.describe(opened, kernels)}")
         return {"kernels": kernels and dataclasses.asdict(kernels)}
 
@@ -106,14 +108,14 @@ class Tasks:
         read = wire.to_conditioning(conditioning)
         opened = self._job(job, Outline.of(read))
         # Another worker's choice, checked on this one's device.
-        chosen = pipeline.kernels_for(opened, progress, Kernels(**kernels).describe() if kernels else None)
+        chosen = stages.kernels_for(opened, progress, KernelSet(**kernels).describe() if kernels else None)
         runner = (
             functools.partial(SplitBlocks, opened.transformer.config, chosen, self.peers) if split and chosen else None
         )
-        latents = pipeline.sample(opened, read, chosen, progress, runner)
+        latents = stages.sample(opened, read, chosen, progress, runner)
         share = self.peers.share if split else None
-        pixels = pipeline.decode(
+        pixels = stages.decode(
             opened.vae, latents, opened.size, opened.decoding(), chosen, self.device, progress, share
         )
-        stages = [dataclasses.asdict(stage) for stage in pipeline.finish(opened, pixels, latents, chosen).stages]
-        return {} if split and self.peers.rank else {"pixels": pixels, "latents": latents, "stages": stages}
+        stats = [dataclasses.asdict(stage) for stage in stages.finish(opened, pixels, latents, chosen).stages]
+        return {} if split and self.peers.rank else {"pixels": pixels, "latents": latents, "stages": stats}

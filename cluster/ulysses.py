@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..engine.fast_block import FastBlocks
-from ..engine.kernels import Kernels
+from ..engine.blocks.fast_block import FastBlocks
+from ..engine.kernels.kernel_set import KernelSet
 from ..engine.layout import Layout
 from ..engine.weights import Block, TransformerConfig
 from .peers import Arrival, Peers
@@ -44,7 +44,7 @@ def count_rounds(heads: int, rows: int, device: torch.device) -> int:
 class _Attention:
     """The heads go in rounds. While one is attended to, the next is on its way here and the last on its way back."""
 
-    def __init__(self, config: TransformerConfig, kernels: Kernels, peers: Peers, rows: Sequence[int]) -> None:
+    def __init__(self, config: TransformerConfig, kernels: KernelSet, peers: Peers, rows: Sequence[int]) -> None:
         self._kernels, self._peers = kernels, peers
         heads, dim = shares(config.num_attention_heads, peers.size), config.attention_head_dim
         self._rounds = range(count_rounds(min(heads), sum(rows), peers.device))
@@ -104,7 +104,7 @@ class _Attention:
 class SplitBlocks:
     """A `BlockRunner` that keeps this worker's rows from a step's first block, and gathers all after its last."""
 
-    def __init__(self, config: TransformerConfig, kernels: Kernels, peers: Peers, layout: Layout) -> None:
+    def __init__(self, config: TransformerConfig, kernels: KernelSet, peers: Peers, layout: Layout) -> None:
         self._peers, self._counts = peers, shares(layout.rows, peers.size)
         start = sum(self._counts[: peers.rank])
         self._rows = slice(start, start + self._counts[peers.rank])

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from ..engine.conditioning import Conditioning, EncoderIdentity, Reference, Segment
-from ..engine.pictures import Picture
-from ..loaders.job import Outline
+from ..engine.pictures.references import Picture
+from ..pipeline.job import Outline
 
 Plain = dict[str, Any]
 

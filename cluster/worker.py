@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..engine.errors import KilnError
 from ..engine.progress import Progress, log
+from ..errors import KilnError
 from . import wire
 from .peers import PeerLost, PeerStopped
 from .tasks import Tasks

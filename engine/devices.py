@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from .errors import NotFiniteError
+from ..errors import NotFiniteError
 
 
 class Pacer:

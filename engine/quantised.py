@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from .errors import KilnError
+from ..errors import KilnError
 from .weights import Matrix, Tensors
 
 FP8 = torch.float8_e4m3fn

@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from diffusers.modular_pipelines.minimax_h3_image.before_denoise import patchify_video_latents
 
+from .blocks.fast_block import FastBlocks
+from .blocks.stock_block import StockBlocks
 from .conditioning import Segment
 from .devices import Pacer, check_finite
-from .fast_block import FastBlocks
-from .kernels import Kernels
+from .kernels.kernel_set import KernelSet
 from .layout import BlockRunner, Layout, lay_out
-from .plain_block import PlainBlocks
-from .preview import Previewer
 from .progress import Progress
 from .schedule import REFERENCE_TIME, Schedule
-from .vae import Posterior
+from .vae.autoencoder import Posterior
+from .vae.preview import Previewer
 from .weights import Block, Branches, Stem, Tables, TransformerConfig, Weights
 
 
@@ -29,14 +29,14 @@ class Transformer:
     schedule: Schedule
     weights: Weights
     device: torch.device
-    kernels: Kernels | None  # None is the reference path
+    kernels: KernelSet | None  # None is the reference path
     branches: Mapping[str, Branches] = dataclasses.field(default_factory=dict)
     runner: Callable[[Layout], BlockRunner] | None = None  # in place of the usual one
 
     def runner_for(self, layout: Layout) -> BlockRunner:
         if self.runner:
             return self.runner(layout)
-        return FastBlocks(self.config, layout, self.kernels) if self.kernels else PlainBlocks(self.config, layout)
+        return FastBlocks(self.config, layout, self.kernels) if self.kernels else StockBlocks(self.config, layout)
 
     def blocks(self, names: Sequence[str]) -> Generator[Block, None, None]:
         with contextlib.closing(self.weights.stream(names)) as units:

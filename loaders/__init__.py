@@ -1,1 +1,1 @@
-"""Files to weights: find, check, read and prepare them, within the memory budget."""
+"""Files to weights: finding, checking, reading and quantising them."""

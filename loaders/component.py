@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..engine.weights import Tensors
-from .header import Entry, File
-from .reader import read
+from .safetensors.header import Entry, File
+from .safetensors.reader import read
 
 Tick = Callable[[], None]
 

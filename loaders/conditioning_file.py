@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import save as serialise
 
 from ..engine.conditioning import USES, Conditioning, EncoderIdentity, Reference, Segment
-from ..engine.errors import KilnError
-from ..engine.pictures import MAX_PICTURES, MIN_SIDE
+from ..engine.pictures.references import MAX_PICTURES, MIN_SIDE
 from ..engine.weights import Tensors
-from .header import read_header
-from .reader import read
+from ..errors import KilnError
+from .safetensors.header import read_header
+from .safetensors.reader import read
 
 KEY, VERSION = "h3_kiln_conditioning", 1
 MAX_BYTES = 4 * 10**9

@@ -25,9 +25,9 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers
 from tqdm import tqdm
 
-from ..engine.errors import KilnError
+from ..errors import KilnError
 from .find import INDEX, OFFICIAL, SINGLE_FILE_FOLDERS, SUBFOLDERS
-from .single_file_tokenizer import TOKENIZER_FOLDER
+from .single_file.tokenizer import TOKENIZER_FOLDER
 
 COMFY_ORG = "Comfy-Org/MiniMax-H3-Image"
 COMFY_SETS = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..engine.errors import KilnError
+from ..errors import KilnError
 
 OFFICIAL = "MiniMaxAI/MiniMax-H3-Image"
 MINIATURE = "miniature"
@@ -27,7 +27,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class ModelFolders:
     """Where models are kept: ComfyUI's folders by its own names, such as "diffusers" and "vae"."""
 
     folders: Mapping[str, Sequence[Path]] = field(default_factory=dict)

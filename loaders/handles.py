@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..engine.conditioning import EncoderIdentity
-from ..engine.pictures import EdgeLimits
+from ..engine.pictures.references import EdgeLimits
 from ..engine.schedule import Schedule
 from ..engine.weights import Branches, TransformerConfig, Weights
 from .component import Component

@@ -3,8 +3,8 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
-from ..engine.errors import KilnError
-from . import libraries
+from .. import libraries
+from ..errors import KilnError
 from .find import Location, fingerprint
 
 if TYPE_CHECKING:
@@ -19,10 +19,10 @@ TRANSFORMER_PRECISIONS = ("auto", "bf16", "int8", "fp8", "nvfp4")
 def _open(kind: str, location: Location, files: object, *precision: str) -> Any:
     libraries.require()
     if location.path.is_dir():
-        from . import encoder, transformer, vae
+        from .models import encoder, transformer, vae
 
         return {"encoder": encoder, "transformer": transformer, "vae": vae}[kind].open_folder(location, *precision)
-    from . import single_file
+    from .single_file import open as single_file
 
     return getattr(single_file, f"open_{kind}")(location, *precision)
 

@@ -1,1 +1,1 @@
-"""Everything that touches ComfyUI. These modules import no heavy library until a node runs."""
+"""The nodes' schemas. These modules import no heavy library until a node runs."""

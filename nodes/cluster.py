@@ -1,63 +1,9 @@
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import comfy.model_management as management
-import torch
-from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..cluster import options
-from ..engine.errors import KilnError
-from ..loaders.cache import CACHE
-from . import host
-from .residency import EVERYTHING
+from ..errors import KilnError
+from .host.workers import Cluster
 from .sockets import CATEGORY, ClusterType
-
-if TYPE_CHECKING:
-    from ..cluster.group import Group
-
-
-class _Seat(management.LoadedModel):
-    """The workers' place among ComfyUI's loaded models, so that Unload Models ends them."""
-
-    def __init__(self, group: "Group") -> None:
-        self.group, device = group, host.device()
-        self._patcher = ModelPatcher(torch.nn.Module(), device, device)  # core keeps only a weak reference
-        super().__init__(self._patcher)
-        self.model_load()
-        self.currently_used = False
-
-    def model_unload(self, memory_to_free: float | None = None, unpatch_weights: bool = True) -> bool:
-        if memory_to_free is None or memory_to_free >= EVERYTHING:
-            self.group.close()
-        return False
-
-
-@dataclass(frozen=True)
-class Cluster:
-    workers: int | None
-    address: str | None
-    mode: str
-
-    def __post_init__(self) -> None:
-        options.check(self.workers, self.address, self.mode)
-        options.check_allowed(self.address)
-
-    def group(self) -> "Group":
-        """One group outlives the graphs that use it, so that its workers keep their weights."""
-        from ..cluster.group import Group
-
-        seat: Any = next((seat for seat in management.current_loaded_models if isinstance(seat, _Seat)), None)
-        if seat is None:
-            seat = _Seat(Group(self.workers, self.address))
-            management.current_loaded_models.insert(0, seat)
-        if (seat.group.workers, seat.group.address) != (self.workers, self.address):
-            seat.group.close()
-            seat.group = Group(self.workers, self.address)
-        if not seat.group.running:
-            CACHE.release()  # a worker on this machine is about to need that memory
-        seat.group.mode = self.mode
-        return seat.group
 
 
 def _cluster(workers: int, address: str, mode: str) -> Cluster:

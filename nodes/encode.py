@@ -7,10 +7,11 @@ import torch
 from comfy_api.latest import io
 
 from ..engine.conditioning import BOTH, USES, Conditioning
-from ..engine.errors import KilnError
-from ..engine.pictures import MAX_PICTURES, MAX_SHORT_EDGE, Picture, to_images
-from ..engine.prompt import MAX_TOKENS
-from . import host, preflight
+from ..engine.pictures.references import MAX_PICTURES, MAX_SHORT_EDGE, Picture, to_images
+from ..engine.text.prompt import MAX_TOKENS
+from ..errors import KilnError
+from .host import model_management, preflight
+from .host.progress import NodeProgress
 from .sockets import CATEGORY, ClusterType, ConditioningType, EncoderType, ReferenceType
 
 SOCKETS = [f"image_{number}" for number in range(1, MAX_PICTURES + 1)]
@@ -103,13 +104,13 @@ class H3KilnEncode(io.ComfyNode):
                 f"Encode has no input {min(unknown)}. It takes {MAX_PICTURES} pictures at most, as "
                 f"images.{SOCKETS[0]} to images.{SOCKETS[-1]}."
             )
-        progress = host.NodeProgress()
-        from ..loaders.encoding import Encoding
+        progress = NodeProgress()
+        from ..pipeline.encoding import Encoding
 
         work = encoder, prompt, _pictures(images or {}), soft_start
         encoding = Encoding(*work, progress)
         preflight.check_samplers(cls.hidden.prompt, encoding.outline)
-        conditioning = cluster.group().encode(*work, progress) if cluster else encoding(host.device())
+        conditioning = cluster.group().encode(*work, progress) if cluster else encoding(model_management.device())
         return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
 
 

@@ -1,12 +1,12 @@
 from comfy_api.latest import ComfyExtension, io
 
-from . import cluster, encode, framing, loaders, lora, routes, sampler, saved, status
+from . import cluster, encode, framing, loaders, lora, sampler, saved, status
+from .host import queue
 
 
 class KilnExtension(ComfyExtension):
     async def on_load(self) -> None:
-        status.add_route()
-        routes.add_routes()
+        queue.add_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

@@ -3,8 +3,8 @@
 import torch
 from comfy_api.latest import io
 
-from ..engine import masks, sizes
-from ..engine.errors import KilnError
+from ..engine.pictures import masks, sizes
+from ..errors import KilnError
 from .sockets import CATEGORY
 
 SOURCE = "source"

@@ -6,9 +6,9 @@ from comfy_api.latest import io
 
 from ..loaders.find import MINIATURE, OFFICIAL
 from ..loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS, open_encoder, open_transformer, open_vae
-from . import host
+from .host import folders
+from .host.vae import KilnVae
 from .sockets import CATEGORY, EncoderType, TransformerType
-from .vae import KilnVae
 
 
 class _Loader(io.ComfyNode):
@@ -25,17 +25,20 @@ class _Loader(io.ComfyNode):
             display_name=f"H3 Kiln {title} Loader",
             category=CATEGORY,
             description=description,
-            inputs=[io.Combo.Input("model", host.shelf().names(cls.KIND), default=OFFICIAL, tooltip=tooltip), *inputs],
+            inputs=[
+                io.Combo.Input("model", folders.model_folders().names(cls.KIND), default=OFFICIAL, tooltip=tooltip),
+                *inputs,
+            ],
             outputs=[output],
         )
 
     @classmethod
     def validate_inputs(cls, model: str | None) -> bool | str:
-        return host.validate_name(cls.KIND, model)
+        return folders.validate_name(cls.KIND, model)
 
     @classmethod
     def fingerprint_inputs(cls, model: str | None = None, **_: Any) -> object:
-        return host.files_of(cls.KIND, model)
+        return folders.files_of(cls.KIND, model)
 
 
 class H3KilnEncoderLoader(_Loader):
@@ -53,7 +56,7 @@ class H3KilnEncoderLoader(_Loader):
 
     @classmethod
     def execute(cls, model: str, precision: str) -> io.NodeOutput:
-        return io.NodeOutput(open_encoder(host.shelf().find(cls.KIND, model), precision))
+        return io.NodeOutput(open_encoder(folders.model_folders().find(cls.KIND, model), precision))
 
 
 class H3KilnTransformerLoader(_Loader):
@@ -74,7 +77,7 @@ class H3KilnTransformerLoader(_Loader):
 
     @classmethod
     def execute(cls, model: str, precision: str) -> io.NodeOutput:
-        return io.NodeOutput(open_transformer(host.shelf().find(cls.KIND, model), precision))
+        return io.NodeOutput(open_transformer(folders.model_folders().find(cls.KIND, model), precision))
 
 
 class H3KilnVAELoader(_Loader):
@@ -87,7 +90,7 @@ class H3KilnVAELoader(_Loader):
 
     @classmethod
     def execute(cls, model: str) -> io.NodeOutput:
-        return io.NodeOutput(KilnVae(open_vae(host.shelf().find(cls.KIND, model))))
+        return io.NodeOutput(KilnVae(open_vae(folders.model_folders().find(cls.KIND, model))))
 
 
 NODES = [H3KilnEncoderLoader, H3KilnTransformerLoader, H3KilnVAELoader]

@@ -2,8 +2,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..loaders.lora import QKV_ORDERS, with_lora
-from . import host
+from ..loaders.lora.adapter import QKV_ORDERS, with_lora
+from .host import folders
+from .host.progress import NodeProgress
 from .sockets import CATEGORY, TransformerType
 
 
@@ -19,7 +20,7 @@ class H3KilnLoRA(io.ComfyNode):
                 TransformerType.Input("transformer", tooltip="From the H3 Kiln Transformer Loader, or another LoRA."),
                 io.Combo.Input(
                     "lora",
-                    host.shelf().names("lora"),
+                    folders.model_folders().names("lora"),
                     tooltip="A file in models/loras, with diffusers, ComfyUI, kohya or DiffSynth keys. Few-step LoRAs "
                     "such as pDMD are unsupported.",
                 ),
@@ -46,16 +47,16 @@ class H3KilnLoRA(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, lora: str | None) -> bool | str:
-        return host.validate_name("lora", lora)
+        return folders.validate_name("lora", lora)
 
     @classmethod
     def fingerprint_inputs(cls, lora: str | None = None, **_: Any) -> object:
-        return host.files_of("lora", lora)
+        return folders.files_of("lora", lora)
 
     @classmethod
     def execute(cls, transformer: Any, lora: str, strength: float, qkv_order: str = "auto") -> io.NodeOutput:
-        progress = host.NodeProgress()
-        changed = with_lora(transformer, host.shelf().find("lora", lora), strength, qkv_order, progress.warn)
+        progress = NodeProgress()
+        changed = with_lora(transformer, folders.model_folders().find("lora", lora), strength, qkv_order, progress.warn)
         return io.NodeOutput(changed, ui=progress.ui())
 
 

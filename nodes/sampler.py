@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from comfy_api.latest import io
 
 from ..engine.conditioning import Conditioning
-from ..engine.errors import KilnError
-from ..engine.kernels import ATTENTIONS
-from ..engine.request import KERNELS, MAX_BATCH, MAX_SIDE, MIN_CANVAS_RANGE, SEEDS, Request
-from . import host
+from ..engine.kernels.kernel_set import ATTENTIONS
+from ..errors import KilnError
+from ..pipeline.request import KERNELS, MAX_BATCH, MAX_SIDE, MIN_CANVAS_RANGE, SEEDS, Request
+from .host import model_management
+from .host.progress import NodeProgress, list_index, to_image
+from .host.vae import handle_of
 from .sockets import CATEGORY, ClusterType, ConditioningType, TransformerType
-from .vae import handle_of
 
 if TYPE_CHECKING:
     from ..cluster.group import Work
-    from ..loaders.pipeline import Result
+    from ..pipeline.stages import Result
 
 
 def _side(name: str) -> io.Input:
@@ -109,16 +110,16 @@ class H3KilnSampler(io.ComfyNode):
     def execute(
         cls, transformer: Any, vae: Any, conditioning: Conditioning, cluster: Any = None, **settings: Any
     ) -> io.NodeOutput:
-        progress = host.NodeProgress()
-        from ..loaders.pipeline import generate
+        progress = NodeProgress()
+        from ..pipeline.stages import generate
 
         work = _work(transformer, vae, conditioning, **settings)
-        result = cluster.group().sample(*work, progress) if cluster else generate(*work, host.device(), progress)
-        if cluster and cluster.mode != "split" and host.list_index() == 1:
-            progress.inform("This node takes a list one by one. H3 Kiln List Sampler spreads it over the workers.")
-        return io.NodeOutput(
-            host.to_image(result.pixels), {"samples": result.latents}, ui=progress.ui(_summary(result))
+        result = (
+            cluster.group().sample(*work, progress) if cluster else generate(*work, model_management.device(), progress)
         )
+        if cluster and cluster.mode != "split" and list_index() == 1:
+            progress.inform("This node takes a list one by one. H3 Kiln List Sampler spreads it over the workers.")
+        return io.NodeOutput(to_image(result.pixels), {"samples": result.latents}, ui=progress.ui(_summary(result)))
 
 
 def _items(lists: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -148,13 +149,13 @@ class H3KilnListSampler(io.ComfyNode):
 
     @classmethod
     def execute(cls, cluster: Sequence[Any], **lists: Sequence[Any]) -> io.NodeOutput:
-        progress = host.NodeProgress()
+        progress = NodeProgress()
         if len(set(cluster)) != 1:
             raise KilnError(
                 f"cluster is a list of {len(cluster)}, and a list is spread over one. Connect one Cluster node."
             )
         results = cluster[0].group().sample_all([_work(**item) for item in _items(lists)], progress)
-        images, latents = [host.to_image(r.pixels) for r in results], [{"samples": r.latents} for r in results]
+        images, latents = [to_image(r.pixels) for r in results], [{"samples": r.latents} for r in results]
         return io.NodeOutput(images, latents, ui=progress.ui(*dict.fromkeys(map(_summary, results))))
 
 

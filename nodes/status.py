@@ -1,15 +1,9 @@
-"""The memory status, as a node and at /h3-kiln/status."""
-
-import asyncio
 from typing import Any
 
-from aiohttp import web
 from comfy_api.latest import io
-from server import PromptServer
 
-from ..engine.errors import KilnError
-from ..loaders.status import as_text, status
-from . import host
+from ..pipeline.status import as_text, status
+from .host import model_management
 from .sockets import CATEGORY
 
 
@@ -32,19 +26,8 @@ class H3KilnStatus(io.ComfyNode):
 
     @classmethod
     def execute(cls, after: Any = None) -> io.NodeOutput:
-        text = as_text(status(host.device()))
+        text = as_text(status(model_management.device()))
         return io.NodeOutput(text, ui={"text": [text]})
-
-
-async def _status(_: web.Request) -> web.Response:
-    try:
-        return web.json_response(await asyncio.to_thread(status, host.device()))
-    except KilnError as error:
-        return web.json_response({"error": {"message": str(error)}}, status=500)
-
-
-def add_route() -> None:
-    PromptServer.instance.routes.get("/h3-kiln/status")(_status)
 
 
 NODES = [H3KilnStatus]

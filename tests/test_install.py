@@ -17,10 +17,10 @@ from packaging.version import Version
 from PIL import Image
 from shrunk import read
 
-from h3_kiln.loaders.libraries import LOWEST
+from h3_kiln.libraries import LOWEST
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-SHIPPED = ("api", "cluster", "engine", "loaders", "nodes", "miniature", "web", "workflows")
+SHIPPED = ("api", "cluster", "engine", "loaders", "memory", "nodes", "pipeline", "miniature", "web", "workflows")
 
 
 def test_the_requirements_agree_everywhere_and_leave_torch_to_the_host():

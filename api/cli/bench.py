@@ -1,0 +1,87 @@
+"""`h3-kiln bench`: checks the kernels and times the transformer's blocks, on random weights of the real shapes."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+# Text rows, then the picture's and each reference's side in rows of 32 pixels.
+CASES = {"1mp": (200, 32), "4mp": (200, 64), "16mp": (200, 128), "edit": (1226, 64, 64), "quick": (40, 16)}
+PRECISIONS = ("bf16", "int8", "fp8", "nvfp4", "w4a8")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 50:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 50")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="cuda, cuda:N, mps or cpu (default: the first of these that exists)")
+    add("--cases", nargs="+", choices=CASES, help="default: 4mp 16mp edit on CUDA, else 1mp")
+    add("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="default: all")
+    add("--layers", type=_count, help="blocks to run (default: on CUDA up to 4, as memory allows; else 1)")
+    add("--rounds", type=_count, default=3, help="timed runs of each, of which the best counts (default: 3)")
+    add("--comfyui", type=Path, help="ComfyUI's folder, to time its own block too (default: COMFYUI_PATH, or our host)")
+    add("--json", type=Path, metavar="FILE", help="write the JSON here instead of printing it")
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def render(report: dict[str, Any]) -> str:
+    libraries = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    checks = [
+        [c["kernel"], f"{c['seconds'] * 1e3:.1f}" if c["seconds"] else "", c["verdict"]] for c in report["checks"]
+    ]
+    parts = [
+        f"{report['device']}, {report['threads']} CPU threads\n{libraries}",
+        _table([["kernel", "probe ms", "verdict"], *checks]),
+        "\n".join(f"{p}: {','.join(map('='.join, chosen.items()))}" for p, chosen in report["kernels"].items()),
+    ]
+    for name, case in report["cases"].items():
+        results = case["results"]
+        bases = results["stock"]["seconds"], results["floor bf16"]["seconds"], results[case["floor"]]["seconds"]
+        rows = [["", "ms a block", "/ stock", "/ floor bf16", "/ fastest floor", "off stock by"]]
+        for who, result in results.items():
+            ratios = [f"{result['seconds'] / base:.2f}" for base in bases]
+            error = "" if result["error"] is None else f"{result['error']:.1%}"
+            rows.append([who, f"{result['seconds'] * 1e3:.1f}", *ratios, error])
+        parts.append(f"{name}: {case['rows']} rows, {report['layers']} of 50 layers\n{_table(rows)}")
+    return "\n\n".join([*parts, *report["notes"]])
+
+
+def run(args: argparse.Namespace) -> int:
+    """0, or 1 if a block that ran gave a wrong result."""
+    from ... import libraries
+    from ...errors import KilnError
+
+    libraries.require()
+    from ..diagnostics import benchmark
+    from ..runner import find_device
+
+    if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
+        raise KilnError(f"{args.json} cannot be written. Give --json a file in a folder that exists.")
+    device = find_device(args.device)
+    names = args.cases or (["4mp", "16mp", "edit"] if device.type == "cuda" else ["1mp"])
+    report = benchmark.measure(
+        device,
+        {name: CASES[name] for name in names},
+        list(dict.fromkeys(args.precisions)),
+        args.layers,
+        args.rounds,
+        args.comfyui,
+        say=lambda text: print(text, file=sys.stderr, flush=True),
+    )
+    print(render(report))
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+    else:
+        print("\n" + json.dumps(report))
+    return int(bool(report["wrong"]))

@@ -1,0 +1,45 @@
+"""The command-line options that several commands share."""
+
+import argparse
+from typing import Any
+
+from ...cluster.options import MODES
+from ...loaders.find import MINIATURE, OFFICIAL
+from ...loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS
+from ..models import SETTINGS
+
+
+def _lora(text: str) -> tuple[str, float]:
+    name, colon, strength = text.rpartition(":")
+    try:
+        return (name, float(strength)) if colon else (text, 1.0)
+    except ValueError:  # a drive's colon
+        return text, 1.0
+
+
+def add_models(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("models").add_argument
+    add("--model", help=f"a path, or a name such as {MINIATURE} (default: H3_KILN_MODEL, or {OFFICIAL})")
+    add("--encoder", help="the text encoder, if it is not the model's own")
+    add("--vae", help="the VAE, if it is not the model's own")
+    add("--precision", choices=TRANSFORMER_PRECISIONS, help="the transformer's (default: auto)")
+    add("--encoder-precision", choices=ENCODER_PRECISIONS, help="default: auto")
+    add("--lora", dest="loras", type=_lora, action="append", metavar="FILE[:STRENGTH]", help="may be repeated")
+
+
+def add_hardware(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add("--device", help="cuda, cuda:N, mps or cpu (default: the first of these that exists)")
+    add("--workers", type=int, help="share the work among this many GPUs or processes, on Ray")
+    add("--cluster", metavar="ADDRESS", help="the address of a running Ray cluster")
+    add("--cluster-mode", choices=MODES, help="all workers share each picture, or take one each")
+
+
+def models(args: argparse.Namespace) -> dict[str, Any]:
+    """Only what was given."""
+    return {name: getattr(args, name) for name in (*SETTINGS, "loras") if getattr(args, name) is not None}
+
+
+def hardware(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("device", "workers", "cluster", "cluster_mode")
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}

@@ -1,0 +1,1 @@
+"""What the doctor, bench and verify commands measure."""

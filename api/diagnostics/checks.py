@@ -1,0 +1,369 @@
+"""What `h3-kiln doctor` looks at. Any library may be the broken one, so each check imports its own."""
+
+import dataclasses
+import functools
+import io
+import math
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ... import libraries, settings
+from ...errors import KilnError
+from ...loaders.find import MINIATURE, OFFICIAL, SUBFOLDERS
+from ...loaders.open import TRANSFORMER_PRECISIONS, open_encoder, open_transformer, open_vae
+from ..models import Models, locate, model_folders
+
+if TYPE_CHECKING:
+    import torch
+
+    from ...engine.weights import TransformerConfig
+    from ...loaders.handles import TransformerHandle
+    from ...memory.placement import Needs
+
+OK, NOTE, WARNING, PROBLEM = "ok", "note", "warning", "PROBLEM"
+PRECISIONS = TRANSFORMER_PRECISIONS[1:]
+SIDES = (1024, 2048, 4096)
+PROMPT_TOKENS = 200
+REQUIRED = ("torch", "torchvision", *libraries.LOWEST, "safetensors", "huggingface_hub", "aiohttp", "prometheus-client")
+OPTIONAL = ("triton", "comfy-kitchen", "sageattention", "ray")
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str
+    text: str  # for a warning or a problem, with its remedy
+
+
+Findings = Iterator[Finding]
+
+
+def _guarded(check: Callable[[], Findings]) -> Findings:
+    try:
+        yield from check()
+    except KilnError as error:
+        yield Finding(PROBLEM, str(error))
+    except Exception as error:  # a broken native library can raise anything
+        yield Finding(PROBLEM, f"{type(error).__name__}: {error}. Reinstall the library that this names.")
+
+
+def examine(
+    device_name: str | None, wanted: Mapping[str, Any], server: str | None, kernels: bool
+) -> Iterator[tuple[str, Findings]]:
+    found = list(_guarded(check_libraries))
+    yield "Libraries", iter(found)
+    if any(finding.level == PROBLEM for finding in found):
+        yield "Device, models and kernels", iter([Finding(NOTE, "Not checked until the libraries work.")])
+    else:
+        from ..runner import find_device
+
+        device = find_device(device_name)
+        yield "Device", _guarded(lambda: check_device(device))
+        yield "Caches", _guarded(check_cache)
+        yield "Models", _guarded(lambda: check_models(wanted))
+        yield "What fits", _guarded(lambda: check_fit(device, wanted))
+        yield "bitsandbytes", _guarded(lambda: check_nf4(device))
+        if kernels:
+            yield "Kernels", _guarded(lambda: check_kernels(device, wanted))
+    if server:
+        yield "ComfyUI", _guarded(lambda: check_comfyui(server))
+
+
+def check_libraries() -> Findings:
+    yield Finding(OK, f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    versions = {name: libraries.version(name) for name in REQUIRED}
+    missing = [name for name, version in versions.items() if version == "not installed"]
+    yield Finding(OK, ", ".join(f"{name} {version}" for name, version in versions.items() if name not in missing))
+    for name in missing:
+        how = "the build for your device, from pytorch.org" if name.startswith("torch") else f"it: pip install {name}"
+        # bitsandbytes has a check of its own, and the last serves only /metrics.
+        level = WARNING if name in ("bitsandbytes", "prometheus-client") else PROBLEM
+        yield Finding(level, f"{name} is not installed. Install {how}.")
+    yield Finding(NOTE, "Optional: " + ", ".join(f"{name} {libraries.version(name)}" for name in OPTIONAL))
+    if "torch" not in missing:
+        libraries.require()
+
+
+def check_device(device: "torch.device") -> Findings:
+    import psutil
+    import torch
+
+    from ...memory import budget, process_claims
+    from ...memory.kernel_cache import device_name
+    from ...memory.weight_cache import CACHE
+
+    limits, readings, size = CACHE.budget(device), budget.read_memory(device), budget.gigabytes
+    unified, cuda = limits.ram is None, device.type == "cuda"
+    yield Finding(OK, f"{device}: {device_name(device)}, with {'unified' if unified else 'its own'} memory")
+    capped = " (H3_KILN_MEMORY_GB)" if limits.device == limits.cap else ""
+    host = f"{size(readings.ram_available)} of the host's {size(readings.ram_total)} is available"
+    yield Finding(OK, f"Budget: {size(limits.device)}{capped}; {host}")
+    if device.type == "cpu" and not torch.cuda.is_available() and shutil.which("nvidia-smi"):
+        yield Finding(
+            WARNING,
+            f"An NVIDIA driver is installed, but torch {torch.__version__} sees no GPU. Install a CUDA build of torch "
+            "(CUDA 13 on a GB10), and check CUDA_VISIBLE_DEVICES.",
+        )
+    for claim in process_claims.others("host" if unified else str(torch.cuda.get_device_properties(device).uuid)):
+        yield Finding(
+            WARNING if claim.held + claim.working > readings.ram_total // 20 else NOTE,
+            f"Another H3 Kiln process ({claim.program}, pid {claim.pid}) holds {size(claim.held + claim.working)}. "
+            "Share it with `generate --server`, or stop it.",
+        )
+    if cuda and unified:
+        yield from gb10_traps(psutil.swap_memory().total, psutil.virtual_memory(), os.environ)
+
+
+def gb10_traps(swap: int, memory: Any, environment: Mapping[str, str]) -> Findings:
+    if swap:
+        yield Finding(
+            WARNING,
+            f"{swap / 1e9:.0f} GB of swap is on. On unified memory, running short then stalls for minutes or freezes "
+            "the machine. Run `sudo swapoff -a`, and take the swap out of /etc/fstab.",
+        )
+    allocator = "".join(environment.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    if "expandable_segments:True" not in allocator.replace(" ", "") and "cudaMallocAsync" not in allocator:
+        yield Finding(
+            WARNING,
+            "CUDA's allocator may keep idle memory from the rest of the machine. Start with "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+        )
+    if memory.free < memory.total // 10 and memory.available > memory.total // 2:
+        yield Finding(
+            WARNING,
+            f"Only {memory.free / 1e9:.0f} GB is free, the rest being page cache, and CUDA can fail before Linux "
+            "reclaims it. If it does, run `sync; echo 1 | sudo tee /proc/sys/vm/drop_caches`.",
+        )
+
+
+def check_cache() -> Findings:
+    folder, bound = settings.cache_dir(), settings.cache_bound()
+    there = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(there).free
+    used = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    text = f"{folder} holds {used / 1e9:.1f} of at most {bound / 1e9:g} GB, and its disk has {free / 1e9:.0f} GB free."
+    if not there.is_dir() or not os.access(there, os.W_OK):
+        yield Finding(
+            WARNING, f"{folder} cannot be written, so every start prepares the weights. Set H3_KILN_CACHE_DIR."
+        )
+    elif used + free < bound:
+        yield Finding(WARNING, f"{text} Lower H3_KILN_CACHE_GB, or set H3_KILN_CACHE_DIR to a larger disk.")
+    else:
+        yield Finding(OK, text)
+
+
+def check_models(wanted: Mapping[str, Any]) -> Findings:
+    """Whole means that every tensor is there, with its shape and all its bytes. Only `download` checks sums."""
+    from ...loaders.safetensors.header import read_header
+    from ...loaders.single_file.identify import what_is
+    from ...memory.budget import gigabytes
+
+    places, chosen = model_folders(), Models.choose(**wanted)
+    if places.comfyui is None:
+        yield Finding(NOTE, "No ComfyUI was found, so its model folders were not searched. COMFYUI_PATH names one.")
+    openers: dict[str, Callable[..., Any]] = {"encoder": open_encoder, "transformer": open_transformer, "vae": open_vae}
+    in_use = dict(zip(SUBFOLDERS, (chosen.encoder, chosen.model, chosen.vae), strict=True))
+    absent, others = False, 0
+    for kind, opener in openers.items():
+        for name in dict.fromkeys([in_use[kind], *places.names(kind)]):
+            used, place = name == in_use[kind], None
+            try:
+                place = locate(kind, name) if used else places.find(kind, name)
+                # ComfyUI's folders hold other models too.
+                ours = used or "h3" in name.lower() or name == MINIATURE
+                if not ours and place.path.is_dir():
+                    ours = (place.path / SUBFOLDERS["transformer"]).exists()
+                elif not ours:
+                    ours = getattr(what_is(read_header(place.path).tensors), "kind", None) == kind
+                if not ours:
+                    others += 1
+                    continue
+                part = opener(place).component
+                size = gigabytes(sum(unit.nbytes for unit in part.units.values()))
+                yield Finding(OK, f"The {kind} {name} is whole: {size} as {part.precision}, from {place.path}")
+            except KilnError as error:
+                if place is None and name == OFFICIAL:
+                    absent = absent or used
+                else:
+                    yield Finding(PROBLEM if used else WARNING, f"{kind} {name}: {error}")
+    if others:
+        yield Finding(NOTE, f"{others} files and folders belong to other models.")
+    if absent:
+        level = PROBLEM if OFFICIAL in wanted.values() else WARNING
+        yield Finding(level, f"{OFFICIAL} is not on this machine. Run `h3-kiln download`, or choose a --model.")
+    elif chosen.loras or (chosen.precision, chosen.encoder_precision) != ("auto", "auto"):
+        warnings: list[str] = []
+        chosen.open(locate, warnings.append)
+        yield from (Finding(WARNING, text) for text in warnings)
+
+
+def _transformers(wanted: Mapping[str, Any]) -> dict[str, "TransformerHandle"]:
+    """The chosen model in each precision that it offers. Empty if it cannot be opened, which Models reports."""
+    handles = {}
+    for precision in (*PRECISIONS, "auto"):
+        try:
+            handle = open_transformer(locate("transformer", Models.choose(**wanted).model), precision)
+            handles[handle.component.precision] = handle
+        except KilnError:
+            continue
+    return handles
+
+
+def _released_needs(precision: str, side: int, device: "torch.device") -> "Needs":
+    """From the published shapes alone, for before the download."""
+    from ...engine.kernels.kernel_set import KernelSet
+    from ...engine.kernels.probes import matrix_shapes
+    from ...loaders.component import Component, Unit
+    from ...memory import estimates
+    from ...memory.placement import Needs
+    from .benchmark import BYTES_A_WEIGHT, RELEASED
+
+    weights = sum(map(math.prod, matrix_shapes(RELEASED)))
+    sizes = dict.fromkeys(RELEASED.block_units, BYTES_A_WEIGHT[precision] or 2) | dict.fromkeys(
+        RELEASED.refiner_units, 2
+    )
+    units = {name: Unit(int(weights * each), lambda *_: {}) for name, each in sizes.items()}
+    work = estimates.sampling(RELEASED, PROMPT_TOKENS + (side // 32) ** 2, precision, KernelSet(), device)
+    return Needs("sampling", Component("transformer", OFFICIAL, precision, (), units), [], list(units), work)
+
+
+def check_fit(device: "torch.device", wanted: Mapping[str, Any]) -> Findings:
+    from ...engine.conditioning import EncoderIdentity
+    from ...engine.kernels.kernel_set import KernelSet
+    from ...memory.budget import gigabytes
+    from ...memory.weight_cache import CACHE
+    from ...pipeline.job import Job, Outline
+    from ...pipeline.request import Request
+
+    room, chosen = CACHE.budget(device).device, Models.choose(**wanted)
+    try:
+        vae, handles = open_vae(locate("vae", chosen.vae)), _transformers(wanted)
+    except KilnError:
+        handles = {}
+
+    def needs(precision: str, side: int) -> "Needs":
+        if not handles:
+            return _released_needs(precision, side, device)
+        outline = Outline(EncoderIdentity("", "", 0), PROMPT_TOKENS)
+        return Job(handles[precision], vae, outline, Request(side, side, min_canvas=32), device).sampling(KernelSet())
+
+    rows, any_runs = [["", *(f"{side}x{side}" for side in SIDES)]], False
+    for precision in handles or PRECISIONS:
+        rows.append([precision])
+        for stage in (needs(precision, side) for side in SIDES):
+            whole, least = stage.peak(stage.layers, False, device), stage.least(device)
+            verdict = "resident" if whole <= room else "streamed" if least <= room else "too large"
+            rows[-1].append(f"{verdict} ({gigabytes(whole if least <= room else least)})")
+            any_runs |= least <= room
+    what = chosen.model if handles else f"{OFFICIAL}, estimated from its published shapes"
+    table = "\n".join(row[0].ljust(7) + "".join(cell.ljust(23) for cell in row[1:]).rstrip() for row in rows)
+    key = "Figures are for all weights resident; for too large, the least. Streamed reads the rest on each step."
+    yield Finding(NOTE, f"Sampling within {gigabytes(room)}, for {what}:\n{table}\n{key}")
+    if not any_runs:
+        yield Finding(PROBLEM, "None of these fits. Close other programs, or raise H3_KILN_MEMORY_GB if it is set.")
+
+
+def check_nf4(device: "torch.device") -> Findings:
+    import torch
+
+    from ...engine.kernels.probes import RandomTensors, relative_error
+    from ...loaders.models import nf4
+
+    remedy = "Until then, set the encoder's precision to bf16, or use a quantised single file."
+    try:
+        make = RandomTensors(device)
+        x, weight = make.normal(16, 256), make.normal(128, 256)
+        codes, state = libraries.bitsandbytes().functional.quantize_4bit(weight, blocksize=nf4.BLOCK, quant_type="nf4")
+        with torch.inference_mode():
+            layer = nf4.linear({"weight": codes, "absmax": state.absmax, "code": state.code}, (128, 256)).eval()
+            error = relative_error(layer(x), x.float() @ weight.float().T)
+    except KilnError as fault:
+        yield Finding(PROBLEM, f"{fault} {remedy}")
+    except Exception as fault:
+        yield Finding(PROBLEM, f"nf4 fails on {device} ({fault}). Upgrade bitsandbytes. {remedy}")
+    else:
+        if error < 0.2:  # nf4 itself loses about 9 %
+            yield Finding(OK, f"nf4 works on {device}")
+        else:
+            yield Finding(PROBLEM, f"nf4 is off by {error:.0%} on {device}. Upgrade bitsandbytes. {remedy}")
+
+
+def check_kernels(device: "torch.device", wanted: Mapping[str, Any]) -> Findings:
+    """Each candidate against the plain one, afresh. `h3-kiln bench` times them."""
+    import torch
+
+    from ...engine.progress import Progress
+    from ...memory.kernel_cache import Trial, choose_kernels
+    from .benchmark import RELEASED
+
+    configs: dict[str, TransformerConfig] = {name: handle.config for name, handle in _transformers(wanted).items()}
+    seen = set()
+    for precision, config in (configs or dict.fromkeys(PRECISIONS, RELEASED)).items():
+        kernels = choose_kernels(device, config, precision, "exact", Progress())
+        trial = Trial(device, config, precision, Progress())
+        for slot in trial.slots:
+            label = f"{precision} {slot}" if slot == "matmul" else slot
+            names = trial.candidates(slot, kernels)[:-1]
+            if label in seen or not names:
+                continue
+            seen.add(label)
+            with torch.inference_mode():
+                faults, _ = trial.contest(slot, kernels, names, timed=False)
+            for name in names:
+                if name not in faults:
+                    yield Finding(OK, f"{label}={name} works")
+                else:
+                    needs = {"kitchen": "comfy-kitchen", "compiled": "triton and a C compiler"}.get(
+                        name, "a newer torch"
+                    )
+                    yield Finding(WARNING, f"{label}={name}: {faults[name]}. The next one is used; this needs {needs}.")
+        described = ", ".join(f"{slot}={name}" for slot, name in kernels.describe().items())
+        yield Finding(OK, f"{precision} uses {described}")
+        if device.type == "cuda" and precision == "bf16":
+            for attention in ("int8", "sage"):
+                try:
+                    choose_kernels(device, config, precision, attention, Progress())
+                    yield Finding(OK, f"attention={attention} works")
+                except KilnError as error:
+                    yield Finding(NOTE, str(error))
+
+
+def check_comfyui(url: str) -> Findings:
+    """The routes queue real graphs, so these two pictures try the nodes, the queue and core's picture nodes."""
+    from PIL import Image
+
+    from ...pipeline.request import Request
+    from .. import images
+    from ..http.client import Remote
+    from ..order import Order
+
+    remote = Remote(
+        url,
+        {"model": MINIATURE, "encoder": MINIATURE, "vae": MINIATURE}
+        | dict.fromkeys(("precision", "encoder_precision"), "auto"),
+    )
+    version = remote.call(f"{remote.url}/system_stats")[2].get("system", {}).get("comfyui_version")
+    if not version:
+        raise KilnError(f"{remote.url} is not a ComfyUI. Give --server the address that you open in the browser.")
+    yield Finding(OK, f"ComfyUI {version} at {remote.url} has loaded the pack")
+    made = functools.partial(remote.make, waiting=lambda text: print(f"  waiting {text}", flush=True))
+    order = Order("a red circle on a blue background", Request(256, 256, min_canvas=32))
+    png = made(order)[0]
+    picture = Image.open(io.BytesIO(png))
+    if picture.size != (256, 256) or all(low == high for low, high in picture.getextrema()):  # type: ignore[misc]
+        raise KilnError("The miniature gave a blank or misshapen picture there. Read ComfyUI's log, and report it.")
+    yield Finding(OK, "The miniature made a picture there, now in the output folder under h3-kiln")
+    mask, kept = Image.new("RGBA", picture.size, "black"), (0, 0, 256, 64)
+    mask.paste((0, 0, 0, 0), (64, 64, 192, 192))
+    edit = dataclasses.replace(
+        order, prompt="make the shape in <Picture 1> green", images=(png,), mask=images.encode(mask)
+    )
+    edited = Image.open(io.BytesIO(made(edit)[0]))
+    if edited.crop(kept).tobytes() != picture.crop(kept).tobytes() or edited.tobytes() == picture.tobytes():
+        raise KilnError(
+            "A masked edit there did not change the masked area alone. Report this, with ComfyUI's version."
+        )
+    yield Finding(OK, "A masked edit changed only what was masked")

@@ -1,0 +1,1 @@
+"""The OpenAI-style routes, and a client for them."""

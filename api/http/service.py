@@ -1,0 +1,322 @@
+"""The OpenAI-style handlers. ComfyUI and `h3-kiln serve` differ only in the backend that makes the pictures."""
+
+import asyncio
+import base64
+import dataclasses
+import functools
+import hmac
+import io
+import json
+import os
+import secrets
+import struct
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from aiohttp import web
+from PIL import Image
+
+from ...engine.pictures.references import MAX_PICTURES
+from ...engine.progress import log
+from ...errors import KilnError
+from ...pipeline.request import Request
+from .. import fields, images
+from ..fields import FieldError
+from ..graph import labelled
+from ..models import Models
+from ..order import DEFAULT_SIDE, MAX_TOTAL_PIXELS, Order
+from . import body as http_body
+from .body import Body
+from .errors import ApiError, client_left
+from .metrics import Metrics
+
+MODEL = "minimax-h3-image"
+MAX_N = 10
+QUEUE_DEPTH = 16
+KEPT_FILES, KEPT_SECONDS = 200, 3600  # for response_format=url
+REPLY_FIELDS = ("model", "models", "output_format", "output_compression", "response_format")
+# Other engines' fields, and the values of them that ask for nothing else than what happens anyway.
+_HARMLESS = {"quality": "auto", "background": "opaque", "moderation": "auto", "generator_device": "cpu"}
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+@dataclass(frozen=True)
+class Finished:
+    pngs: list[bytes]
+    warnings: list[str]
+
+
+class Backend(Protocol):
+    def models(self, wanted: Mapping[str, Any]) -> Models:
+        """The served ones, or those that a request names."""
+
+    def status(self) -> dict[str, Any]: ...
+
+    def scratch(self) -> Path | None:
+        """Where uploads and linked pictures may lie. None is the system's temporary folder."""
+
+    async def check(self) -> None:
+        """Raises an ApiError if no picture could be made now."""
+
+    async def run(self, models: Models, order: Order, gone: Callable[[], bool]) -> Finished:
+        """The order's pictures are PNG files by now. `gone` tells whether its client has disconnected."""
+
+
+def queue_depth() -> int:
+    try:
+        return fields.whole(fields.present(os.environ), "H3_KILN_QUEUE_DEPTH", QUEUE_DEPTH, 1, 10_000)
+    except KilnError as error:
+        raise ApiError(503, "bad_setting", str(error)) from error
+
+
+def _authorise(request: web.Request) -> None:
+    if key := os.environ.get("H3_KILN_API_KEY", "").strip():
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        same = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given.strip(), key)))
+        if scheme.lower() != "bearer" or not same:
+            raise ApiError(401, "invalid_api_key", "The API key is missing or wrong. Send it as a bearer token.")
+
+
+@dataclass(frozen=True)
+class _Reply:
+    """How the client wants its pictures."""
+
+    format: str
+    quality: int
+    as_url: bool
+
+    @classmethod
+    def take(cls, given: dict[str, Any], served: Models, warn: images.Warn) -> "_Reply":
+        """Removes the fields that only a route has."""
+        for name, asked in (
+            ("stream", fields.flag(given, "stream")),
+            ("background", given.get("background") == "transparent"),
+        ):
+            if asked:
+                raise FieldError(name, f"{name} is {given[name]}, but pictures come whole and opaque. Leave it out.")
+        if str(given.get("model", MODEL)).lower() not in (MODEL, served.model.lower()):
+            warn(f"There is no model {given['model']!r:.80} here. The picture is from {MODEL}.")
+        if given.get("output_format") == "jpg":
+            given["output_format"] = "jpeg"
+        reply = cls(
+            fields.choice(given, "output_format", images.WRITTEN),
+            fields.whole(given, "output_compression", 95, 0, 100),
+            fields.choice(given, "response_format", ("b64_json", "url")) == "url",
+        )
+        harmless = [name for name, value in _HARMLESS.items() if given.get(name) in (value, "auto")]
+        for name in (*REPLY_FIELDS, *harmless, "stream", "user", "safety_identifier"):
+            given.pop(name, None)
+        return reply
+
+
+def _normalised(order: Order, folder: Path, warn: images.Warn) -> Order:
+    """With each upload decoded and written as a plain PNG, which every reader takes the same way."""
+    decoded = order.decoded(warn)
+    paths = []
+    for number, image in enumerate([*decoded.pictures, *filter(None, [decoded.mask])], 1):
+        paths.append(folder / f"{number}.png")
+        image.save(paths[-1], compress_level=0)
+    mask = paths.pop() if decoded.mask else None
+    return dataclasses.replace(order, request=decoded.request, images=tuple(paths), mask=mask)
+
+
+class Service:
+    def __init__(self, backend: Backend, prefix: str = "") -> None:
+        self.backend, self.prefix, self.metrics = backend, prefix, Metrics()
+        self._started = int(time.time())
+        self._decoding = asyncio.Lock()  # one request's pictures in memory at a time
+        self._kept: dict[str, float] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        table: list[tuple[str, str, Handler]] = [
+            ("POST", "/v1/images/generations", functools.partial(self._pictures, "generations")),
+            ("POST", "/v1/images/edits", functools.partial(self._pictures, "edits")),
+            ("GET", "/v1/models", self._models),
+            ("GET", "/v1/models/{name:.+}", self._models),
+            ("GET", "/v1/config", self._config),
+            ("*", "/v1/{rest:.*}", self._unknown),
+            ("GET", "/files/{name}", self._file),
+            ("GET", "/health", self._health),
+            ("GET", "/status", self._status),
+            ("GET", "/metrics", self._metrics),
+        ]
+        return [web.route(method, self.prefix + path, self._guarded(path, handler)) for method, path, handler in table]
+
+    def _guarded(self, path: str, handler: Handler) -> Handler:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            try:
+                if path.startswith("/v1/"):
+                    _authorise(request)
+                response = await handler(request)
+            except ApiError as error:
+                response = error.response()
+            except KilnError as error:
+                response = ApiError.of(error).response()
+            except Exception as error:
+                log.exception("H3 Kiln: %s failed", path)
+                response = ApiError(500, "internal_error", f"{type(error).__name__}: {error}").response()
+            if path.startswith("/v1/images/"):
+                self.metrics.requests[path.rpartition("/")[2], response.status] += 1
+            return response
+
+        return guarded
+
+    async def _pictures(self, route: str, request: web.Request) -> web.Response:
+        if self.metrics.in_flight >= (depth := queue_depth()):
+            raise ApiError(429, "queue_full", f"{depth} requests are waiting, the limit. Try again later.", retry=True)
+        self.metrics.in_flight += 1
+        try:
+            started = time.perf_counter()
+            with tempfile.TemporaryDirectory(prefix="h3-kiln-", dir=self.backend.scratch()) as folder:
+                body = await http_body.read_body(request, Path(folder))
+                return await self._answer(route, request, body, Path(folder), started)
+        finally:
+            self.metrics.in_flight -= 1
+
+    async def _answer(self, route: str, request: web.Request, body: Body, folder: Path, started: float) -> web.Response:
+        given, warnings = fields.present(body.fields), list[str]()
+        if route == "edits" and not body.images:
+            raise FieldError("image", "An edit needs a picture. Send a multipart form with files as image or image[].")
+        if route == "generations" and (body.images or given.keys() & {"image", "images", "mask"}):
+            raise FieldError("image", "This route takes no pictures. Send them to /v1/images/edits.")
+        wanted = given.get("models", {})
+        models = self.backend.models(
+            wanted if isinstance(wanted, dict) else http_body.parse_object(str(wanted), "models")
+        )
+        reply = _Reply.take(given, models, warnings.append)
+        order = runnable = fields.order_from(given, body.images, body.mask, MAX_N, warnings.append)
+        if body.images:
+            async with self._decoding:
+                runnable = await asyncio.to_thread(_normalised, order, folder, warnings.append)
+
+        def gone() -> bool:
+            return request.transport is None or request.transport.is_closing()
+
+        finished = await self.backend.run(models, runnable, gone)
+        if gone():
+            raise client_left()
+        names = [body.names[path] for path in (*body.images, *filter(None, [body.mask]))]
+        files = await asyncio.to_thread(_files, finished.pngs, reply, models, order, names)
+        data = [
+            {"seed": seed} | ({"url": self._keep(request, file, reply.format)} if reply.as_url else {})
+            for file, seed in zip(files, order.request.seeds, strict=True)
+        ]
+        size = "{}x{}".format(*struct.unpack_from(">II", finished.pngs[0], 16))
+        head = {
+            "created": int(time.time()),
+            "model": MODEL,
+            "seed": order.request.seed,
+            "elapsed_seconds": round(time.perf_counter() - started, 3),
+            "output_format": reply.format,
+            "params_used": _params(models, order.request) | {"size": size, "seed": order.request.seed},
+            "warnings": warnings + finished.warnings,
+        }
+        payload = await asyncio.to_thread(_payload, head, data, [] if reply.as_url else files)
+        self.metrics.observe(len(files), time.perf_counter() - started)
+        return web.Response(body=payload, content_type="application/json")
+
+    @functools.cached_property
+    def _shelf(self) -> "tempfile.TemporaryDirectory[str]":
+        # ComfyUI runs no clean-up when it is terminated, but it empties its own temporary folder at the next start.
+        return tempfile.TemporaryDirectory(prefix="h3-kiln-files-", dir=self.backend.scratch())
+
+    def _forget(self) -> None:
+        for name, made in list(self._kept.items()):
+            if len(self._kept) > KEPT_FILES or time.monotonic() - made > KEPT_SECONDS:
+                del self._kept[name]
+                Path(self._shelf.name, name).unlink(missing_ok=True)
+
+    def _keep(self, request: web.Request, file: bytes, format: str) -> str:
+        name = f"{secrets.token_hex(16)}.{format}"
+        Path(self._shelf.name).mkdir(0o700, parents=True, exist_ok=True)  # a cleaner of temporary files may have been
+        Path(self._shelf.name, name).write_bytes(file)
+        self._kept[name] = time.monotonic()
+        self._forget()
+        return f"{request.scheme}://{request.host}{self.prefix}/files/{name}"
+
+    async def _file(self, request: web.Request) -> web.StreamResponse:
+        self._forget()
+        if (name := request.match_info["name"]) not in self._kept or not Path(self._shelf.name, name).exists():
+            raise ApiError(404, "not_found", "There is no such picture, or its link has expired. Ask for it again.")
+        return web.FileResponse(Path(self._shelf.name, name), headers={"Content-Type": f"image/{name.split('.')[1]}"})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        entry = {"id": MODEL, "object": "model", "created": self._started, "owned_by": "MiniMax"}
+        if (name := request.match_info.get("name")) not in (None, MODEL):
+            raise ApiError(404, "model_not_found", f"There is no model {name!r:.80}, only {MODEL}.", "model")
+        return web.json_response(entry if name else {"object": "list", "data": [entry]})
+
+    async def _config(self, _: web.Request) -> web.Response:
+        models = self.backend.models({})
+        limits = {
+            "n": MAX_N,
+            "images": MAX_PICTURES,
+            "json_bytes": http_body.MAX_TEXT_BYTES,
+            "body_bytes": http_body.MAX_BODY_BYTES,
+            "image_pixels": images.MAX_PIXELS,
+            "total_pixels": MAX_TOTAL_PIXELS,
+            "queue_depth": queue_depth(),
+        }
+        return web.json_response(
+            {
+                "model": MODEL,
+                "params": _params(models, Request()) | {"size": f"{DEFAULT_SIDE}x{DEFAULT_SIDE}"},
+                "request_fields": [*fields.FIELDS, *REPLY_FIELDS],
+                "models": dataclasses.asdict(models),
+                "limits": limits,
+            }
+        )
+
+    async def _unknown(self, request: web.Request) -> web.Response:
+        if request.match_info["rest"] in ("images/generations", "images/edits", "models", "config"):
+            raise ApiError(405, "method_not_allowed", f"This route does not take {request.method}.")
+        raise ApiError(404, "not_found", "There is no such route. Use /v1/images/generations or /v1/images/edits.")
+
+    async def _health(self, _: web.Request) -> web.Response:
+        try:
+            queue_depth()
+            await self.backend.check()
+        except ApiError as error:
+            status = "loading" if error.retry else "error"
+            return web.json_response({"status": status, "model": MODEL, **error.body()}, status=503)
+        return web.json_response({"status": "ok", "model": MODEL})
+
+    async def _status(self, _: web.Request) -> web.Response:
+        try:
+            return web.json_response(await asyncio.to_thread(self.backend.status))
+        except KilnError as error:
+            raise ApiError(500, "bad_setting", str(error)) from error
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return self.metrics.response()
+
+
+def _params(models: Models, request: Request) -> dict[str, Any]:
+    return {
+        "num_inference_steps": fields.STEPS,
+        "guidance": fields.GUIDANCE,
+        "text_encoder": models.encoder,
+        "min_canvas": request.min_canvas,
+        "kernels": request.kernels,
+    }
+
+
+def _files(pngs: Sequence[bytes], reply: _Reply, models: Models, order: Order, names: Sequence[str]) -> list[bytes]:
+    if reply.format == "png":
+        return [labelled(png, models, order, names, seed) for png, seed in zip(pngs, order.request.seeds, strict=True)]
+    return [images.encode(Image.open(io.BytesIO(png)), reply.format, reply.quality) for png in pngs]
+
+
+def _payload(head: Mapping[str, Any], data: Sequence[Mapping[str, Any]], files: Sequence[bytes]) -> bytes:
+    """Base64 needs no escaping, and json.dumps would hold up every other request while it scanned 40 MB a picture."""
+    if not files:
+        return json.dumps({**head, "data": data}).encode()
+    parts = [json.dumps(head).encode()[:-1], b', "data": [']
+    for entry, file in zip(data, files, strict=True):
+        parts += [json.dumps(entry).encode()[:-1], b', "b64_json": "', base64.b64encode(file), b'"}', b", "]
+    return b"".join([*parts[:-1], b"]}"])

@@ -1,0 +1,218 @@
+"""The routes without ComfyUI: one thread makes the pictures, one request at a time."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from aiohttp import web
+
+from ...engine.devices import synchronize
+from ...engine.progress import Progress
+from ...errors import KilnError
+from ...pipeline.request import random_seed
+from ...pipeline.status import status
+from .. import images
+from ..fields import FieldError, order_from
+from ..graph import labelled
+from ..models import Models, locate
+from ..order import Order
+from ..runner import Made, Runner, find_device
+from .errors import ApiError, client_left
+from .service import Finished, Handler, Service, queue_depth
+from .supervision import ProgressFile, Watchdog
+
+# The share of the start that each stage stands for.
+_SHARES = {
+    "loading the encoder": (0.05, 0.3),
+    "encoding": (0.3, 0.35),
+    "loading the transformer": (0.35, 0.85),
+    "sampling": (0.85, 0.93),
+    "decoding": (0.95, 0.99),
+}
+
+
+class _Reporter(Progress):
+    def __init__(self, call: Callable[[str, float], None]) -> None:
+        self._call = call
+
+    def update(self, stage: str, done: int, total: int) -> None:
+        self._call(stage, done / max(total, 1))
+
+
+class Standalone:
+    def __init__(self, models: Models, hardware: Mapping[str, Any], watchdog: Watchdog, output: Path | None) -> None:
+        self._chosen, self._hardware, self._watchdog, self._output = models, hardware, watchdog, output
+        self._named = models.by_name(locate)
+        self.device = find_device(hardware.get("device"))
+        self._thread = ThreadPoolExecutor(1, "h3-kiln")
+        self._runner: Runner | None = None
+        self._ready = self.stopping = False
+        self._stage = "starting"
+        if output:
+            output.mkdir(parents=True, exist_ok=True)
+
+    def models(self, wanted: Mapping[str, Any]) -> Models:
+        served = dataclasses.asdict(self._named)
+        if any(name not in served or served[name] != value for name, value in wanted.items()):
+            raise FieldError("models", f"This server keeps to {self._named.model}. Leave models out, or restart it.")
+        return self._named
+
+    def status(self) -> dict[str, Any]:
+        return status(self.device)
+
+    def scratch(self) -> None:
+        return None
+
+    async def check(self) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        if self.stopping or not self._ready:
+            doing = "stopping" if self.stopping else f"warming up ({self._stage})"
+            raise ApiError(503, "not_ready", f"The server is {doing}. Try again shortly.", retry=True)
+
+    def _make(self, order: Order, heard: Callable[[str, float], None]) -> Made:
+        def beat(stage: str, part: float) -> None:
+            self._stage = stage
+            self._watchdog.beat(stage)
+            if self.stopping:
+                self._check()
+            heard(stage, part)
+
+        assert self._runner
+        (made,) = self._runner.run([order], _Reporter(beat))
+        if made.error:
+            raise made.error
+        return made
+
+    async def warm_up(self, size: str, report: ProgressFile) -> None:
+        # A prompt that no cache knows, or the encoder would stay unread until the first request.
+        fields = {"prompt": f"a grey square, number {random_seed()}", "size": size, "min_canvas": 32}
+        order, phase = order_from(fields, (), None, 1, print), "loading"
+
+        def heard(stage: str, part: float) -> None:
+            nonlocal phase
+            phase = "warming" if stage == "sampling" else phase
+            start, end = _SHARES.get(stage, (0, 0))
+            report.write(phase, start + part * (end - start), stage)
+
+        def work() -> None:
+            with self._watchdog.watching("opening the models"):
+                self._runner = Runner(self._chosen, **self._hardware)
+                self._make(order, heard)
+
+        await asyncio.wrap_future(self._thread.submit(work))
+        self._ready = True
+
+    async def run(self, models: Models, order: Order, gone: Callable[[], bool]) -> Finished:
+        self._check()
+        job = self._thread.submit(self._work, order, gone)
+        waited = asyncio.wrap_future(job)
+        while not (await asyncio.wait([waited], timeout=0.1))[0]:
+            if gone() and job.cancel():
+                raise client_left()
+        # On another thread, while the next picture is being made.
+        return await asyncio.to_thread(self._finish, order, waited.result())
+
+    def _work(self, order: Order, gone: Callable[[], bool]) -> Made:
+        def heard(*_: object) -> None:
+            if gone() and not self._output:
+                raise client_left()
+
+        self._check()
+        with self._watchdog.watching("reading the request"):
+            try:
+                return self._make(order, heard)
+            except (KilnError, ApiError):
+                raise
+            except Exception:
+                self._check_device()
+                raise
+
+    def _check_device(self) -> None:
+        """After some CUDA errors every later call fails too, and only a new process helps."""
+        try:
+            torch.ones(1, device=self.device).item()
+            synchronize(self.device)
+        except RuntimeError as error:
+            self._watchdog.give_up(f"{self.device} no longer works ({error}). The server must be restarted.")
+
+    def _finish(self, order: Order, made: Made) -> Finished:
+        pngs = [images.encode(image) for image in made.images]
+        if self._output:
+            names = [path.name for path in order.paths]
+            stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+            try:
+                for png, seed in zip(pngs, order.request.seeds, strict=True):
+                    (self._output / f"{stem}-{seed}.png").write_bytes(labelled(png, self._named, order, names, seed))
+            except OSError as error:
+                made.warnings.append(f"The server could not keep its own copy: {error.strerror}.")
+        return Finished(pngs, made.warnings)
+
+    def close(self) -> None:
+        self.stopping = True
+        self._thread.shutdown()
+        if self._runner:
+            self._runner.close()
+
+
+@web.middleware
+async def _same_site(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A browser lets any web page post to loopback."""
+    origin = request.headers.get("Origin")
+    if request.method == "POST" and origin and origin.partition("://")[2] != request.host:
+        return ApiError(403, "cross_origin", "Requests from other sites' pages are refused.").response()
+    return await handler(request)
+
+
+def application(backend: Standalone) -> web.Application:
+    app = web.Application(middlewares=[_same_site])
+    app.add_routes(Service(backend).routes())
+    return app
+
+
+async def serve(backend: Standalone, host: str, port: int, warmup_size: str, report: ProgressFile) -> None:
+    """Until SIGTERM or Ctrl+C."""
+    stop = asyncio.Event()
+
+    def stopping() -> None:
+        backend.stopping = True
+        stop.set()
+
+    with contextlib.suppress(NotImplementedError):  # Windows
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stopping)
+    runner = web.AppRunner(application(backend), access_log=None, shutdown_timeout=10)
+    await runner.setup()
+    try:
+        queue_depth()
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise KilnError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from error
+        address, port = runner.addresses[0][:2]
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        print(f"Listening on {url}", flush=True)
+        if not address.startswith(("127.", "::1")) and not os.environ.get("H3_KILN_API_KEY", "").strip():
+            print("Warning: anyone who can reach this port can use it. Set H3_KILN_API_KEY.", file=sys.stderr)
+        await backend.warm_up(warmup_size, report)
+        report.write("ready", 1, url)
+        print("Ready", flush=True)
+        await stop.wait()
+    except ApiError as error:
+        if not stop.is_set():
+            raise KilnError(str(error)) from error
+    finally:
+        backend.stopping = True
+        await runner.cleanup()
+        backend.close()

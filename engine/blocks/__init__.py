@@ -1,0 +1,1 @@
+"""The transformer block in two implementations: the pack's own, and diffusers'."""

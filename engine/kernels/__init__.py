@@ -1,0 +1,1 @@
+"""The candidates for each heavy operation, and their trial on the device."""

@@ -1,0 +1,103 @@
+"""Which implementation each heavy operation uses."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ..quantised import Int8, Quantised
+from ..weights import Matrix
+from . import attention as attentions
+from . import matmuls
+from .pointwise import POINTWISE, Eager, Scaled
+
+Tensor = torch.Tensor
+
+# "int8" is comfy-kitchen's and "sage" is SageAttention. Both are lossy and need a GPU.
+ATTENTIONS = ("exact", "int8", "sage")
+CHOICES = {
+    "dense": ("native", "widened"),
+    "sdpa": ("cudnn", "flash", "efficient", "native", "sliced", "widened"),
+    "pointwise": tuple(POINTWISE),
+    "matmul": ("kitchen", "torch", "decoded"),
+}
+# The matmuls that quantise activations too, in order of preference, and to what.
+LOW_PRECISION = {
+    "bf16": ((), "bf16"),
+    "int8": (("kitchen", "torch"), "int8"),
+    "w4a8": (("kitchen", "torch"), "int8"),
+    "fp8": (("torch",), "fp8"),
+    "nvfp4": (("kitchen",), "nvfp4"),
+}
+
+
+@dataclass(frozen=True)
+class KernelSet:
+    """The defaults are the plain ones, which run anywhere."""
+
+    dense: str = "native"  # bf16 matmuls as they are, or widened to fp32
+    sdpa: str = "native"  # exact attention's backend
+    pointwise: str = "eager"
+    matmul: str = "decoded"  # for matrices in `precision`; any others are decoded
+    attention: str = "exact"
+    precision: str = "bf16"
+    device: str = "cpu"  # its type
+
+    def describe(self) -> dict[str, str]:
+        """For the status, and for `choose_kernels(forced=)`."""
+        activations = "bf16" if self.matmul == "decoded" else LOW_PRECISION[self.precision][1]
+        chosen = {name: getattr(self, name) for name in CHOICES if name != "matmul" or self.precision != "bf16"}
+        return chosen | {"attention": self.attention, "activations": activations}
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.dense == "widened" and x.dtype != torch.float32:
+            return matmuls.widened(x, weight, bias)
+        if bias is not None and x.is_cuda:
+            # With the bias inside, cuBLAS is reported to pick a kernel five times slower for a VAE shape on a GB10.
+            return F.linear(x, weight).add_(bias)
+        return F.linear(x, weight, bias)
+
+    def add_linear(self, y: Tensor, x: Tensor, weight: Tensor, scale: float) -> None:
+        """y += scale * x @ weight.T, for a narrow x."""
+        if self.dense == "native" and self.device != "mps":
+            y.addmm_(x, weight.T, alpha=scale)
+            return
+        for rows in matmuls.slices(weight.shape):
+            y[:, rows].add_(self.linear(x, weight[rows]), alpha=scale)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """[rows, heads, dim] each. q may have fewer rows."""
+        if self.attention == "exact":
+            return attentions.exact(self.sdpa, q, k, v)
+        return attentions.lossy(self.attention, q, k, v)
+
+    @property
+    def ops(self) -> Eager:
+        return POINTWISE[self.pointwise]
+
+    def route(self, matrix: Matrix) -> str:
+        if not isinstance(matrix, Quantised):
+            return "dense"
+        return "decoded" if matrix.weights_only or matrix.format != self.precision else self.matmul
+
+    def wants(self, matrix: Matrix) -> str | None:
+        """The format in which `project` can take its input ready-made."""
+        if isinstance(matrix, Quantised) and self.route(matrix) == "torch":
+            return LOW_PRECISION[self.precision][1] if matrix.group == 1 and matrix.input_scale is None else None
+        return None
+
+    def folds_swiglu(self, matrix: Matrix) -> bool:
+        return self.route(matrix) == "kitchen" and isinstance(matrix, Int8) and matrix.input_scale is None
+
+    def project(self, x: Scaled, matrix: Matrix, swiglu: bool = False, fused: bool = True) -> Scaled:
+        """A block's linear layer. The result has scales only if `fused` and `ops.fuses`."""
+        if not isinstance(matrix, Quantised):
+            return Scaled(self.linear(x.values, matrix.dense()))
+        route, dtype = self.route(matrix), torch.bfloat16 if self.dense == "native" else torch.float32
+        if route == "decoded":
+            return Scaled(matmuls.decoded(x.values, matrix, dtype))
+        if route == "kitchen":
+            return Scaled(matmuls.with_kitchen(x.values, matrix, swiglu))
+        if x.rows is None:
+            x = self.ops.quantise(matmuls.rotated(x.values, matrix, dtype), LOW_PRECISION[self.precision][1])
+        return matmuls.with_torch(x, matrix, defer=fused and self.ops.fuses)

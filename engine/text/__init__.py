@@ -1,0 +1,1 @@
+"""Prompt checks, tokenisation and the text encoder."""

@@ -1,0 +1,1 @@
+"""The VAE: encoding, tiled decoding and previews."""

@@ -1,0 +1,132 @@
+"""Pixels to latents and back. With no kernels given, both are diffusers' own code."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import AutoencoderKLMiniMaxH3Image
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
+from ..devices import Pacer, check_finite
+from ..kernels.kernel_set import KernelSet
+from ..modules import Call, fill, twin
+from ..progress import Progress
+from ..weights import Tensors
+from . import tiles
+
+PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+Config = Mapping[str, Any]
+
+
+def ratio(config: Config) -> int:
+    return math.prod(config["spatial_downsample_factors"])
+
+
+def _channels(values: Any, device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, device=device).view(1, -1, 1, 1)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """An encoded picture. Each seed draws its own sample from it."""
+
+    moments: torch.Tensor  # [1, 2 x channels, height, width] on the CPU
+    config: Config
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.moments.shape[2], self.moments.shape[3]
+
+    def sample(self, generator: torch.Generator, device: torch.device) -> torch.Tensor:
+        drawn = DiagonalGaussianDistribution(self.moments.to(device)).sample(generator)
+        return self._normalised(drawn.half().float())  # stock rounds through fp16
+
+    def mean(self) -> torch.Tensor:
+        return self._normalised(self.moments.chunk(2, dim=1)[0])
+
+    def _normalised(self, latent: torch.Tensor) -> torch.Tensor:
+        mean, std = (_channels(self.config[name], latent.device) for name in ("latents_mean", "latents_std"))
+        return (latent - mean) / std
+
+
+@functools.lru_cache(maxsize=4)
+def _hollow(config: str) -> Any:
+    """Building even an empty one takes a tenth of a second, during which a GPU would stand idle."""
+    with torch.device("meta"):
+        vae = AutoencoderKLMiniMaxH3Image.from_config(json.loads(config))
+    for block in vae.decoder.transformer_blocks:
+        block.attn.set_attention_backend("native")  # whatever DIFFUSERS_ATTN_BACKEND or another node pack chose
+    return vae
+
+
+def _module(config: Config, tensors: Tensors) -> Any:
+    vae: Any = twin(_hollow(json.dumps(dict(config))))
+    rotated = int(config["decoder_attention_head_dim"] * config["decoder_rope_dim_ratio"])
+    rope = type(vae.decoder.rope)(rotated, config["decoder_rope_theta"], num_axes=2)
+    return fill(vae, tensors, {"decoder.rope": rope.to(next(iter(tensors.values())).device)})
+
+
+def _ticker(stage: str, total: int, device: torch.device, progress: Progress) -> Callable[[int], None]:
+    pacer, done = Pacer(device), 0
+
+    def tick(count: int) -> None:
+        nonlocal done
+        done += count
+        pacer.mark()
+        progress.update(stage, done, total)
+
+    tick(0)
+    return tick
+
+
+def _flat_conv(conv: Any) -> Call:
+    """A causal convolution pads one frame with zeros before it, so only its kernel's last slice counts."""
+    weight, padding = conv.weight[:, :, -1], [conv.spatial_padding] * 4
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        frame = F.pad(x[:, :, 0], padding, conv.spatial_padding_mode) if conv.spatial_padding else x[:, :, 0]
+        return F.conv2d(frame, weight, conv.bias, conv.stride[1:])[:, :, None]
+
+    return Call(run)
+
+
+def encode(config: Config, tensors: Tensors, pixels: torch.Tensor, fast: bool, progress: Progress) -> torch.Tensor:
+    """Moments on the CPU, from [height, width, 3] uint8. Like stock, it drops a rim narrower than a latent pixel."""
+    vae, device, step = _module(config, tensors), tensors["quant_conv.weight"].device, ratio(config)
+    if fast:
+        convs = {name: m for name, m in vae.encoder.named_modules() if isinstance(m, torch.nn.Conv3d)}
+        fill(vae.encoder, {}, {name: _flat_conv(conv) for name, conv in convs.items()})
+    height, width = (side // step * step for side in pixels.shape[:2])
+    x = pixels.to(device).permute(2, 0, 1)[None, :, :height, :width].float().div_(255.0)
+    x.sub_(_channels(PIXEL_MEAN, device)).div_(_channels(PIXEL_STD, device))
+    tick = _ticker("encoding pictures", tiles.count(height, width), device, progress)
+    vae.quant_conv.register_forward_hook(lambda *_: tick(1))
+    # diffusers reads the encoder's dtype from a parameter, and the norms still have theirs.
+    return check_finite(vae.encode(x, return_dict=False)[0].parameters.cpu(), "VAE encoder")
+
+
+def decode(
+    config: Config,
+    tensors: Tensors,
+    latent: torch.Tensor,
+    kernels: KernelSet | None,
+    progress: Progress,
+    share: tiles.Share | None = None,
+) -> torch.Tensor:
+    """[height, width, 3] uint8 on the CPU, from one normalised latent, [1, channels, height, width]."""
+    vae, device = _module(config, tensors), tensors["post_quant_conv.weight"].device
+    z = latent.to(device) * _channels(config["latents_std"], device) + _channels(config["latents_mean"], device)
+    tick = _ticker("decoding", tiles.count(*(side * ratio(config) for side in z.shape[2:])), device, progress)
+    if kernels:
+        image = tiles.decode(vae, z.bfloat16(), kernels.linear, tick, share)
+    else:
+        vae.decoder.register_forward_hook(lambda *_: tick(1))
+        image = vae.decode(z, return_dict=False)[0].float()
+    image = check_finite(image, "VAE decoder").mul_(_channels(PIXEL_STD, device)).add_(_channels(PIXEL_MEAN, device))
+    # Stock cuts the fraction off; it does not round.
+    return image.clamp_(0, 1).mul_(255).to(torch.uint8)[0].permute(1, 2, 0).contiguous().cpu()

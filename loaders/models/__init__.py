@@ -1,0 +1,1 @@
+"""The three components in the Hub's folder layout."""

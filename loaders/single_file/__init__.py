@@ -1,0 +1,1 @@
+"""The three components in Comfy-Org's single-file layout."""

@@ -1,0 +1,79 @@
+"""What a safetensors file is, told from its tensors' names and shapes, never from its own name."""
+
+import re
+from dataclasses import dataclass
+
+from ..safetensors.header import Catalogue
+
+_DIT = "Use one of Comfy-Org's minimax_h3_image_pruned files, or the official checkpoint's folder."
+_VAE = "Use minimax_h3_image_vae_fp16.safetensors, or the official checkpoint's folder."
+_FOLDER = "Put the whole checkpoint under models/diffusers and choose that folder."
+PREFIX = "model.diffusion_model."  # ComfyUI's save nodes put it before every name
+
+
+@dataclass(frozen=True)
+class Known:
+    name: str
+    remedy: str
+    kind: str | None = None  # the loader that runs it, if any does
+
+
+def what_is(tensors: Catalogue) -> Known | None:
+    tensors = {name.removeprefix(PREFIX): entry for name, entry in tensors.items()}
+
+    def has(pattern: str) -> bool:
+        return any(map(re.compile(pattern).search, tensors))
+
+    if has(r"\.lokr_"):
+        return Known("a LoKr adapter", "H3 Kiln applies only plain LoRAs, with its LoRA node.")
+    if has(r"\.lora[._](A|down)\."):
+        return Known("a LoRA", "Put it in models/loras and use the LoRA node.", "lora")
+    return _transformer(tensors) or _encoder(tensors) or _vae(tensors) or _piece(tensors)
+
+
+def _transformer(tensors: Catalogue) -> Known | None:
+    if "audio_patch_proj.weight" in tensors or "audio_proj_in.weight" in tensors:
+        return Known("the MiniMax-H3 video model, or P-H3-Image, which is built on it: it has audio layers", _DIT)
+    if not {"video_patch_proj.weight", "condition_proj.weight"} <= tensors.keys():
+        return None
+    if "adaln_t_table" not in tensors:
+        # Its qkv rows may be in either order, and its six heads are in a file of their own.
+        return Known("MiniMax-H3-Image's transformer in the original layout, as in the Hub's transformer/", _DIT)
+    return Known("MiniMax-H3-Image's transformer", "Choose it in the transformer loader.", "transformer")
+
+
+def _encoder(tensors: Catalogue) -> Known | None:
+    layers = {
+        int(m[1]) for name in tensors if (m := re.match(r"model\.(?:language_model\.)?layers\.(\d{1,4})\.", name))
+    }
+    if not layers or not any(name.endswith(".self_attn.q_norm.weight") for name in tensors):
+        return None
+    if 0 not in layers or not any(name.endswith("embed_tokens.weight") for name in tensors):
+        return Known("one shard of a text encoder", _FOLDER)
+    if len(layers) < 50:
+        return Known(
+            f"a Qwen3 encoder of {len(layers)} layers, such as P-H3-Image's, or a first shard, and 50 are needed",
+            "Use one of Comfy-Org's qwen3vl_32b_minimax_h3 files, or the official checkpoint's folder.",
+        )
+    return Known("a Qwen3-VL text encoder", "Choose it in the encoder loader.", "encoder")
+
+
+def _vae(tensors: Catalogue) -> Known | None:
+    if "decoder.register_tokens" not in tensors:
+        return None
+    if "decoder.x_embedder.weight" not in tensors:
+        return Known("a VAE in diffusers' layout, without its config", _FOLDER)
+    # The video VAE's decoder makes several frames, and its post_quant_conv is three-dimensional.
+    if "post_quant_conv.weight" in tensors and len(tensors["post_quant_conv.weight"].shape) != 4:
+        return Known("the MiniMax-H3 video model's VAE", _VAE)
+    return Known("MiniMax-H3-Image's VAE", "Choose it in the VAE loader.", "vae")
+
+
+def _piece(tensors: Catalogue) -> Known | None:
+    if tensors.keys() == {"video_out.weight", "video_out.bias"}:
+        return Known("the output heads of the original layout, as in the Hub's transformer/", _DIT)
+    if any(re.fullmatch(r"blocks\.\d+\.adaln_proj\.linear\.weight", name) for name in tensors):
+        return Known("one shard of a MiniMax-H3 transformer in the original layout, as in the Hub's transformer/", _DIT)
+    if any(re.fullmatch(r"transformer_blocks\.\d+\.adaln_proj\.linear\.weight", name) for name in tensors):
+        return Known("a MiniMax-H3 transformer, or one shard of it, in diffusers' layout", _FOLDER)
+    return None

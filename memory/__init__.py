@@ -1,0 +1,1 @@
+"""The memory budget, the caches and estimates of working memory."""

@@ -1,0 +1,106 @@
+"""One component's units: those on the device, those waiting in host memory, and streaming the rest."""
+
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ..engine.weights import Tensors
+from ..loaders.component import Component, Tick
+from .disk_cache import PREPARED, key_for
+
+CPU = torch.device("cpu")
+
+
+class Residency:
+    """The engine's `Weights`. Where a unit comes from never changes its bits."""
+
+    def __init__(self, component: Component, device: torch.device) -> None:
+        self.component, self.device = component, device
+        self.resident: dict[str, Any] = {}
+        self.staged: dict[str, Tensors] = {}  # beside a discrete GPU only
+        self.in_use = 0
+        self.prefetch = True
+        self.reads = 0  # units read from disk so far
+        self._key = key_for(device, component.key)
+
+    def size(self, names: Any) -> int:
+        return sum(self.component.units[name].nbytes for name in tuple(names))
+
+    def _tensors(self, name: str, tick: Tick) -> Tensors:
+        if name in self.staged:
+            return {leaf: tensor.to(self.device) for leaf, tensor in self.staged[name].items()}
+        unit = self.component.units[name]
+        self.reads += 1
+        if not unit.prepared:
+            return unit.read(self.device, tick)
+        # Saved before it is assembled: on some CPUs bitsandbytes repacks its weights at the first forward pass.
+        return PREPARED.through(self._key, name, self.device, lambda: unit.read(self.device, tick))
+
+    def load(self, name: str, tick: Tick) -> None:
+        self.resident[name] = self.component.units[name].assemble(self._tensors(name, tick))
+        self.staged.pop(name, None)
+
+    def stage(self, name: str, tick: Tick) -> None:
+        self.staged[name] = {leaf: tensor.to(CPU) for leaf, tensor in self._tensors(name, tick).items()}
+
+    def get(self, name: str) -> Any:
+        if name in self.resident:
+            return self.resident[name]
+        return self.component.units[name].assemble(self._tensors(name, lambda: None))
+
+    def stream(self, names: Sequence[str]) -> Generator[Any, None, None]:
+        missing = iter([name for name in names if name not in self.resident])
+        if not self.prefetch or self.device.type == "mps":  # MPS is not safe across threads
+            for name in names:
+                yield self.get(name)
+            return
+        stopped = threading.Event()
+        compute = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        ahead: list[Future[Tensors]] = []
+
+        def fetch_next() -> None:
+            if (name := next(missing, None)) is not None:
+                ahead.append(pool.submit(self._fetch, name, stopped, compute))
+
+        def take(name: str) -> Any:
+            tensors = ahead.pop().result()
+            fetch_next()
+            return self.component.units[name].assemble(tensors)
+
+        with ThreadPoolExecutor(1, thread_name_prefix="h3-kiln-prefetch") as pool:
+            try:
+                fetch_next()
+                for name in names:
+                    yield self.resident[name] if name in self.resident else take(name)
+            finally:
+                stopped.set()
+                ahead.clear()
+
+    @torch.inference_mode()
+    def _fetch(self, name: str, stopped: threading.Event, compute: "torch.cuda.Stream | None") -> Tensors:
+        def tick() -> None:
+            if stopped.is_set():
+                raise CancelledError
+
+        if compute is None:
+            return self._tensors(name, tick)
+        # A stream of its own lets the copy overlap the block that is running.
+        with torch.cuda.stream(_copy_stream(self.device)):
+            tensors = self._tensors(name, tick)
+            torch.cuda.current_stream(self.device).synchronize()
+        for tensor in tensors.values():
+            tensor.record_stream(compute)
+        return tensors
+
+
+_copy_streams: dict[torch.device, "torch.cuda.Stream"] = {}
+
+
+def _copy_stream(device: torch.device) -> "torch.cuda.Stream":
+    """Always the same one, since torch keeps freed memory apart for each stream."""
+    if device not in _copy_streams:
+        _copy_streams[device] = torch.cuda.Stream(device)
+    return _copy_streams[device]

@@ -1,0 +1,69 @@
+"""Time and peak memory of each stage, measured beside what was predicted."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..engine.devices import synchronize
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    seconds: float
+    predicted_bytes: int
+    peak_bytes: int | None  # what the pack held, plus the stage's growth; None where it cannot be measured
+
+
+def _start(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return torch.cuda.memory_allocated(device)
+    if device.type == "cpu":
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # Linux: start the resident peak afresh
+            return _anonymous()
+    return None
+
+
+def _anonymous() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared)
+
+
+def _peak(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # Less the libraries' code, which is paged in on first use and can be dropped at any time.
+    highest = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return int(highest) * 1024 - int(psutil.Process().memory_info().shared)
+
+
+class StageStats:
+    def __init__(self) -> None:
+        self.last_run: list[Stage] = []
+        self.last_picture: dict[str, object] = {}
+        self._open: list[Stage] = []
+
+    @contextlib.contextmanager
+    def stage(self, name: str, device: torch.device, held: int, predicted: int) -> Iterator[None]:
+        base, started = _start(device), time.perf_counter()
+        yield
+        synchronize(device)
+        peak = None if base is None else held + max(_peak(device) - base, 0)
+        # Bounded, for a process that only ever encodes.
+        self._open = [*self._open[-63:], Stage(name, time.perf_counter() - started, predicted, peak)]
+
+    def close_run(self, picture: dict[str, object]) -> list[Stage]:
+        """A run is every stage since the last picture was finished."""
+        self.last_run, self.last_picture, self._open = self._open, picture, []
+        return self.last_run
+
+
+STAGE_STATS = StageStats()

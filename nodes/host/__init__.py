@@ -1,0 +1,1 @@
+"""Every module that imports ComfyUI's internals."""

@@ -1,0 +1,142 @@
+"""The /h3-kiln routes. Each request becomes a graph on ComfyUI's own queue."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import execution
+import folder_paths
+from server import PromptServer
+
+from ...api.graph import graph
+from ...api.http.errors import ApiError, client_left
+from ...api.http.service import Finished, Service
+from ...api.models import Models
+from ...api.order import Order
+from ...errors import KilnError
+from ...pipeline.status import status
+from .. import queue_replies
+from . import folders, model_management
+
+PREFIX = "/h3-kiln"
+POLL_SECONDS = 0.02
+_PACK = __name__.rsplit(".", 3)[0]
+
+
+def _served() -> Models:
+    try:
+        return Models.choose()
+    except KilnError as error:
+        raise _unavailable(str(error)) from error
+
+
+def _unavailable(message: str) -> ApiError:
+    return ApiError(503, "model_unavailable", f"{message} H3_KILN_MODEL chooses the model that the routes serve.")
+
+
+def _model_fault(models: Models, message: str) -> ApiError:
+    return _unavailable(message) if models == _served() else ApiError(400, "model_not_found", message, "models")
+
+
+def _model_problem() -> str:
+    try:
+        Models.choose().open(folders.model_folders().find, lambda _: None)
+    except (KilnError, OSError) as error:
+        return str(error)
+    return ""
+
+
+class QueueBackend:
+    def __init__(self) -> None:
+        self._checking: asyncio.Future[str] | None = None
+        self._problem: str | None = None
+
+    def models(self, wanted: Mapping[str, Any]) -> Models:
+        return Models.choose(**wanted) if wanted else _served()
+
+    def status(self) -> dict[str, Any]:
+        return status(model_management.device())
+
+    def scratch(self) -> Path:
+        folder = Path(folder_paths.get_temp_directory())
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    async def check(self) -> None:
+        """Looks at the files each time, but falls back on the last look when a busy machine makes that slow."""
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.ensure_future(asyncio.to_thread(_model_problem))
+            self._checking.add_done_callback(lambda done: setattr(self, "_problem", done.result()))
+        checking = self._checking
+        await asyncio.wait([checking], timeout=None if self._problem is None else 0.5)
+        if problem := checking.result() if checking.done() else self._problem:
+            raise _unavailable(problem)
+
+    async def run(self, models: Models, order: Order, gone: Callable[[], bool]) -> Finished:
+        job = str(uuid.uuid4())
+        files = [f"{path.parent.name}/{path.name} [temp]" for path in order.paths]
+        # A name of its own, or a repeated request would point at a file that may have been deleted since.
+        await _put(job, models, graph(models, order, files, f"h3-kiln/{time.strftime('%Y%m%d-%H%M%S')}-{job[:8]}"))
+        queue_replies.send_first(lambda: job in PromptServer.instance.prompt_queue.history)
+        entry = await _wait(job, gone)
+        _raise_failure(entry, models)
+        output = Path(folder_paths.get_output_directory())
+        saved = [output / each["subfolder"] / each["filename"] for each in entry["outputs"]["save"]["images"]]
+        lines = [
+            line for node in entry["outputs"].values() for text in node.get("text", ()) for line in text.split("\n")
+        ]
+        return Finished(
+            await asyncio.to_thread(lambda: [path.read_bytes() for path in saved]),
+            [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")],
+        )
+
+
+async def _put(job: str, models: Models, nodes: dict[str, Any]) -> None:
+    """ComfyUI has no public way to queue from inside, so this follows its POST /prompt."""
+    server = PromptServer.instance
+    valid, error, outputs, node_errors = await execution.validate_prompt(job, nodes, None)
+    if not valid:
+        problems = [problem for node in node_errors.values() for problem in node["errors"]] or [error]
+        raise _model_fault(models, problems[0]["details"].removeprefix("model - ") or problems[0]["message"])
+    number, server.number = server.number, server.number + 1
+    server.prompt_queue.put((number, job, nodes, {"create_time": int(time.time() * 1000)}, outputs, {}))
+
+
+async def _wait(job: str, gone: Callable[[], bool]) -> dict[str, Any]:
+    """A job that has started is seen to its end even without a client: it needs its uploads, and is saved."""
+    queue = PromptServer.instance.prompt_queue
+    while True:
+        if gone() and queue.delete_queue_item(lambda item: item[1] == job):
+            raise client_left()
+        running, waiting = queue.get_current_queue_volatile()
+        if not any(item[1] == job for item in (*running, *waiting)):
+            if entry := queue.get_history(job).get(job):
+                return entry
+            raise _cancelled()
+        # Each look takes the interpreter from the job that runs, so those that wait look less often.
+        await asyncio.sleep(POLL_SECONDS * (1 if not running or running[0][1] == job else 5))
+
+
+def _cancelled() -> ApiError:
+    return ApiError(409, "cancelled", "The job was cancelled in ComfyUI. Send the request again if you still want it.")
+
+
+def _raise_failure(entry: Mapping[str, Any], models: Models) -> None:
+    for event, detail in entry["status"]["messages"]:
+        if event == "execution_interrupted":
+            raise _cancelled()
+        if event == "execution_error":
+            message, kind = detail["exception_message"].strip(), detail["exception_type"]
+            if not kind.startswith(f"{_PACK}."):
+                raise ApiError(500, "internal_error", f"{detail['node_type']} failed with {kind}: {message}")
+            if detail["node_type"].endswith(("Loader", "LoRA")):
+                raise _model_fault(models, message)
+            raise ApiError.of_kind(kind.rpartition(".")[2], message)
+
+
+def add_routes() -> None:
+    for route in Service(QueueBackend(), PREFIX).routes():
+        PromptServer.instance.routes.route(route.method, route.path)(route.handler)

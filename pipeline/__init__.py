@@ -1,0 +1,1 @@
+"""Request -> Job -> Result: check, plan, encode, sample, decode and paste back."""

@@ -1,0 +1,531 @@
+"""The routes, in a real ComfyUI and in `h3-kiln serve`, through OpenAI's own client."""
+
+import asyncio
+import base64
+import contextlib
+import gc
+import http.client
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import openai
+import psutil
+import pytest
+from api_tools import TINY, command, noise, opened, pixels, saved, soft_mask, until
+from comfy_host import Comfy
+from install import ROOT
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+from running import PROMPT, graph, make, node
+from server import free_port
+
+from h3_kiln import Kiln
+
+KEY, DEPTH = "sesame", 8
+SETTINGS = {"H3_KILN_API_KEY": KEY, "H3_KILN_QUEUE_DEPTH": str(DEPTH)}
+SMALL = {"prompt": PROMPT, "size": "64x64", "min_canvas": 32}
+GENERATIONS, EDITS = "/v1/images/generations", "/v1/images/edits"
+GATE = """
+import os, time
+class Gate:
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"path": ("STRING", {})}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "wait", True
+    def wait(self, path):
+        while not os.path.exists(path):
+            time.sleep(0.02)
+        return ()
+NODE_CLASS_MAPPINGS = {"Gate": Gate}
+"""
+
+
+@dataclass
+class Door:
+    port: int
+    prefix: str
+    pid: int
+    scratch: Path
+    output: Path
+    comfy: Comfy | None = None
+
+    @property
+    def client(self):
+        plain = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(base_url=f"{self.url}{self.prefix}/v1", api_key=KEY, max_retries=0, http_client=plain)
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def send(self, path, body=None, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {KEY}"} | {k.replace("_", "-"): v for k, v in headers.items()}
+        connection.request("GET" if body is None else "POST", self.prefix + path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        with contextlib.closing(self.send(path, body, **headers)) as connection:
+            answer = connection.getresponse()
+            data = answer.read()
+            return answer.status, json.loads(data) if "json" in answer.getheader("Content-Type", "") else data
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    def uploads(self):
+        return [path for path in self.scratch.glob("h3-kiln-*/*") if "files" not in path.parent.name]
+
+
+@pytest.fixture(scope="module")
+def inside(tmp_path_factory, sharded, plain):
+    base = tmp_path_factory.mktemp("routes")
+    server = Comfy(base, env=SETTINGS | {"H3_KILN_MODEL": "sharded"}, extra_nodes={"gate.py": GATE})
+    for folder in (sharded, plain):
+        (base / "models/diffusers" / folder.name).symlink_to(folder)
+    with server:
+        yield Door(server.port, "/h3-kiln", server.pid, base / "temp", base / "output/h3-kiln", server)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, sharded):
+    base, port = tmp_path_factory.mktemp("serve"), free_port()
+    flags = ["--port", port, "--progress-file", base / "progress.jsonl", "--warmup-size", "64x64", "--device", "cpu"]
+    environment = os.environ | SETTINGS | {"H3_KILN_MODEL": str(sharded), "TMPDIR": str(base)}
+    with subprocess.Popen([sys.executable, ROOT, "serve", *map(str, flags)], env=environment) as process:
+        door = Door(port, "", process.pid, base, base)
+        door.early = []
+
+        def ready():
+            assert process.poll() is None
+            with contextlib.suppress(ConnectionError):
+                door.early.append(door.ask("/health"))
+                return door.early[-1][0] == 200
+
+        try:
+            until(ready, 300)
+            yield door
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0
+
+
+@pytest.fixture(scope="module", params=["inside", "alone"])
+def door(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def kiln(sharded):
+    with Kiln(sharded, device="cpu") as made:
+        yield made
+
+
+def files(reply):
+    return [base64.b64decode(item.b64_json) for item in reply.data]
+
+
+def generate(door, extra=(), **fields):
+    extra = {"min_canvas": 32, "seed": 5} | dict(extra)
+    return door.client.images.generate(**{"prompt": PROMPT, "size": "64x64"} | fields, extra_body=extra)
+
+
+def edit(door, image, **fields):
+    return door.client.images.edit(prompt="repaint it", image=image, extra_body={"min_canvas": 32, "seed": 5}, **fields)
+
+
+def test_every_door_gives_the_same_picture(inside, alone, kiln, sharded, tmp_path, monkeypatch):
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    expected = [pixels(image) for image in make(sharded, encoder="auto", seed=5, batch_size=2).images]
+    assert expected[0] != expected[1]
+    assert [pixels(image) for image in inside.comfy.run(graph("sharded", seed=5, batch_size=2)).images] == expected
+    assert (
+        list(map(pixels, kiln.generate(PROMPT, seed=5, batch_size=2, width=64, height=64, min_canvas=32))) == expected
+    )
+    pngs = files(generate(inside, n=2))
+    assert [pixels(opened(png)) for png in pngs] == expected
+    assert files(generate(alone, n=2)) == pngs
+    for n, where in enumerate(
+        [["--model", sharded, "--device", "cpu"], ["--server", inside.url], ["--server", alone.url]]
+    ):
+        assert command("generate", PROMPT, *TINY, "--seed", 5, "-n", 2, "-o", tmp_path / str(n), *where) == 0
+        assert {path.read_bytes() for path in (tmp_path / str(n)).iterdir()} == set(pngs)
+    assert [pixels(image) for image in inside.comfy.run(json.loads(opened(pngs[1]).info["prompt"])).images] == expected[
+        1:
+    ]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_door_gives_the_same_edit(inside, alone, kiln, sharded, tmp_path, monkeypatch, masked):
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    given = {"phone.jpg": saved(noise(75, 331), "jpeg", exif=exif), "b.webp": saved(noise(seed=1), "webp")}
+    mask = saved(soft_mask((331, 75), (10, 10, 50, 60))) if masked else None
+    (expected,) = kiln.generate("repaint it", images=list(given.values()), mask=mask, seed=5, min_canvas=32)
+    assert expected.size == (331, 75)
+    (png,) = files(edit(inside, list(given.items()), **{"mask": ("mask.png", mask)} if masked else {}))
+    assert pixels(opened(png)) == pixels(expected)
+    assert files(edit(alone, list(given.items()), **{"mask": ("mask.png", mask)} if masked else {})) == [png]
+    flags = ["repaint it", "--seed", 5, "--min-canvas", 32]
+    for name, data in (given | {"mask.png": mask}).items():
+        if data:
+            (tmp_path / name).write_bytes(data)
+            flags += ["--mask" if name == "mask.png" else "-i", tmp_path / name]
+    for n, where in enumerate([["--model", sharded, "--device", "cpu"], ["--server", inside.url]]):
+        assert command("generate", *flags, "-o", tmp_path / str(n), *where) == 0
+        assert [path.read_bytes() for path in (tmp_path / str(n)).iterdir()] == [png]
+    source = opened(given["phone.jpg"]).transpose(Image.Transpose.ROTATE_270)
+    for box, same in (((50, 0, 331, 75), masked), ((10, 30, 50, 60), False)):
+        assert (expected.crop(box).tobytes() == source.crop(box).tobytes()) == same
+    assert not inside.uploads() + alone.uploads()
+
+
+def test_the_reply_says_what_was_used(door):
+    status, reply = door.ask(GENERATIONS, SMALL | {"seed": None, "steps": 6, "guidance": 1, "negative_prompt": ""})
+    assert (status, reply["model"], reply["warnings"]) == (200, "minimax-h3-image", [])
+    assert abs(reply["created"] - time.time()) < 60 and reply["elapsed_seconds"] > 0
+    used = {"size": "64x64", "num_inference_steps": 6, "guidance": 1, "text_encoder": "sharded", "seed": reply["seed"]}
+    assert used.items() <= reply["params_used"].items()
+    assert door.ask(GENERATIONS, SMALL | {"seed": reply["seed"]})[1]["data"] == reply["data"]
+    assert door.ask(GENERATIONS, SMALL)[1]["seed"] != reply["seed"]
+
+
+def test_nothing_is_passed_over_in_silence(door):
+    warnings = generate(door, {"sed": 1}, model="dall-e-2", quality="hd", user="me").warnings
+    assert len(warnings) == 2 and "dall-e-2" in warnings[0] and warnings[1].endswith("quality, sed.")
+    clear = saved(Image.new("RGBA", (64, 64)))
+    reply = door.client.images.edit(prompt="fill it", image=clear, extra_body={"min_canvas": 32, "soft_start": True})
+    assert "transparency" in reply.warnings[0] and "soft_start" in reply.warnings[1]
+
+
+@pytest.mark.parametrize("format", ["png", "jpeg", "webp"])
+def test_formats_and_links(door, format):
+    (file,) = files(generate(door, output_format=format))
+    assert opened(file).format == format.upper()
+    url = generate(door, output_format=format, response_format="url").data[0].url
+    assert door.ask(url.removeprefix(door.url + door.prefix), Authorization="") == (200, file)
+    (kept,) = door.scratch.glob(f"h3-kiln-files-*/{url.rpartition('/')[2]}")
+    shutil.rmtree(kept.parent)  # as a cleaner of temporary files would
+    status, answer = door.ask(url.removeprefix(door.url + door.prefix))
+    assert status == 404 and "Ask for it again" in answer["error"]["message"]
+
+
+def test_what_the_server_tells_of_itself(door):
+    assert [model.id for model in door.client.models.list()] == [door.client.models.retrieve("minimax-h3-image").id]
+    config = door.ask("/v1/config")[1]
+    assert config["params"]["size"] == "2048x2048" and "min_canvas" in config["request_fields"]
+    assert door.ask("/health", Authorization="") == (200, {"status": "ok", "model": config["model"]})
+    before = door.metric("h3_kiln_pictures_total"), door.metric("h3_kiln_request_seconds_count")
+    generate(door, n=2)
+    assert door.metric("h3_kiln_pictures_total") == before[0] + 2
+    assert door.metric("h3_kiln_request_seconds_bucket", le="+Inf") == before[1] + 1
+    assert door.ask("/status")[1]["resident_bytes"] == door.metric("h3_kiln_resident_bytes") > 0
+
+
+@pytest.mark.parametrize("header", ["", "Bearer wrong", f"Basic {KEY}", "Bearer s\xe9same"])
+def test_a_wrong_key_is_refused(door, header):
+    for path, body in ((GENERATIONS, SMALL), (EDITS, SMALL), ("/v1/models", None), ("/v1/config", None)):
+        status, reply = door.ask(path, body, Authorization=header)
+        assert (status, reply["error"]["code"]) == (401, "invalid_api_key")
+
+
+BAD = [
+    ({"prompt": None}, "no prompt"),
+    ({"prompt": " "}, "blank"),
+    ({"prompt": ["a", 0]}, "must be text"),
+    ({"prompt": "\ud800"}, "half of a Unicode"),
+    ({"prompt": "like <Picture 1>"}, "no picture is given"),
+    ({"num_inference_steps": 20}, "distilled to 6"),
+    ({"guidance_scale": 4.5}, "Guidance is distilled"),
+    ({"negative_prompt": "blur"}, "without guidance"),
+    ({"n": 11}, "1 to 10"),
+    ({"n": True}, "1 to 10"),
+    ({"seed": -1}, "seed is -1"),
+    ({"seed": 1.5}, "seed is 1.5"),
+    ({"seed": float("nan")}, "seed is nan"),
+    ({"size": "big"}, "WIDTHxHEIGHT"),
+    ({"size": "8192x8192"}, "24 MP"),
+    ({"size": "2048x64"}, "8:1"),
+    ({"width": 128}, "says otherwise"),
+    ({"output_format": "gif"}, "png, jpeg, webp"),
+    ({"stream": True}, "whole"),
+    ({"image": "data:"}, "/v1/images/edits"),
+    ({"models": {"model": "absent"}}, "sharded"),
+    ({"models": {"modle": "plain"}}, "(?i)models"),
+    ({"attention": "sage"}, "Set attention to exact"),
+]
+
+
+def test_bad_requests_get_a_reason(door):
+    for fields, reason in BAD:
+        with pytest.raises(openai.BadRequestError, match=reason) as caught:
+            door.client.post("/images/generations", cast_to=object, content=json.dumps(SMALL | fields).encode())
+        assert caught.value.type == "invalid_request_error"
+    for body in (b"{", b"[1]", b"\xff\xfe\x00", b"[" * 100_000):
+        assert door.ask(GENERATIONS, body)[0] == 400
+    assert door.ask(EDITS, SMALL)[1]["error"]["param"] == "image"
+    assert door.ask(EDITS, b"--x\r\nbroken", Content_Type="multipart/form-data; boundary=x")[0] == 400
+    assert door.ask(EDITS, b"none", Content_Type="multipart/form-data")[0] == 400
+    assert [door.ask(path)[0] for path in (GENERATIONS, "/v1/chat", "/files/none.png")] == [405, 404, 404]
+
+
+def test_bad_uploads_get_a_reason_and_are_deleted(door):
+    png = saved(noise())
+    for image, fields, reason in [
+        (b"text", {}, "Picture 1 is not a PNG"),
+        ([png, png[:400]], {}, "Picture 2 is damaged"),
+        ([png] * 17, {}, "16 pictures"),
+        (saved(noise(8, 8)), {}, "32 pixels"),
+        (png, {"mask": png}, "no transparent pixels"),
+        (png, {"mask": saved(Image.new("RGBA", (64, 64)))}, "Make them equal"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=reason):
+            edit(door, image, **fields)
+    assert not door.uploads()
+
+
+def test_sixteen_pictures_keep_their_order(door, kiln):
+    pngs = [saved(noise(64, 64, seed)) for seed in range(16)]
+    (expected,) = kiln.generate("repaint it", images=pngs, seed=5, min_canvas=32)
+    assert pixels(opened(files(edit(door, pngs))[0])) == pixels(expected)
+
+
+def test_limits_on_size(door):
+    assert door.ask(GENERATIONS, iter([b" " * 10**6] * 3))[0] == 413
+    form = "multipart/form-data; boundary=x"
+    assert door.ask(EDITS, b"", Content_Length="200000001", Content_Type=form)[0] == 413
+    for image in (saved(Image.new("1", (9000, 9000))), [saved(Image.new("1", (8000, 8000)))] * 4):
+        with pytest.raises(openai.APIStatusError, match="Shrink") as caught:
+            edit(door, image)
+        assert caught.value.status_code == 413
+
+
+def test_fifty_clients_get_their_own_picture_or_429(door, kiln):
+    prompts = [f"circle {n % 3}" for n in range(50)]
+    health, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.1):
+            started = time.monotonic()
+            health.append((door.ask("/health")[0], time.monotonic() - started))
+
+    def client(n):
+        return door.ask(GENERATIONS, SMALL | {"prompt": prompts[n], "seed": n})
+
+    memory = []
+    with ThreadPoolExecutor(51) as pool:
+        watcher = pool.submit(watch)
+        try:
+            for _ in range(2):
+                answers = list(pool.map(client, range(50)))
+                memory.append(psutil.Process(door.pid).memory_info().rss)
+        finally:
+            done.set()
+        watcher.result()
+    assert {status for status, _ in answers} == {200, 429}
+    served = [n for n, (status, _) in enumerate(answers) if status == 200]
+    assert len(served) >= DEPTH
+    for n in served:
+        (expected,) = kiln.generate(prompts[n], seed=n, width=64, height=64, min_canvas=32)
+        assert pixels(opened(base64.b64decode(answers[n][1]["data"][0]["b64_json"]))) == pixels(expected)
+    assert {status for status, _ in health} == {200} and max(seconds for _, seconds in health) < 10
+    assert memory[1] - memory[0] < 30e6
+    assert door.metric("h3_kiln_queue_depth") == 0
+
+
+@contextlib.contextmanager
+def blocked(door, tmp_path):
+    """ComfyUI is busy with someone else's graph."""
+    job = door.comfy.queue({"1": node("Gate", path=str(tmp_path / "open"))})
+    try:
+        until(lambda: door.comfy.get("/queue")["queue_running"])
+        yield lambda: door.comfy.get("/queue")["queue_pending"]
+    finally:
+        (tmp_path / "open").touch()
+        door.comfy.history(job)
+
+
+def test_a_request_waits_its_turn_and_can_be_cancelled(inside, tmp_path):
+    with ThreadPoolExecutor(1) as pool, blocked(inside, tmp_path) as pending:
+        retrying = inside.client.with_options(max_retries=2)
+        asked = pool.submit(retrying.images.edit, prompt="repaint it", image=saved(noise()))
+        (job,) = until(pending)
+        assert job[2]["encode"]["inputs"]["prompt"] == "repaint it" and inside.uploads()
+        inside.comfy.post("/queue", {"delete": [job[1]]})
+        with pytest.raises(openai.ConflictError, match="cancelled"):
+            asked.result(60)
+        assert not pending() and not inside.uploads()
+
+
+def test_a_running_request_can_be_interrupted(inside):
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(inside.ask, GENERATIONS, SMALL | {"size": "1024x1024", "n": 10})
+        until(lambda: inside.comfy.get("/queue")["queue_running"])
+        until(lambda: inside.comfy.post("/interrupt") or asked.done())
+        assert asked.result()[0] == 409
+
+
+def test_a_client_that_leaves_takes_its_waiting_job(inside, tmp_path):
+    with blocked(inside, tmp_path) as pending:
+        connection = inside.send(GENERATIONS, SMALL)
+        until(pending)
+        connection.close()
+        until(lambda: not pending(), 20)
+    assert inside.metric("h3_kiln_requests_total", status="499") == 1
+
+
+def test_serve_drops_the_work_of_clients_that_leave(alone):
+    made = alone.metric("h3_kiln_pictures_total")
+    connections = [alone.send(GENERATIONS, SMALL | {"size": "2048x2048", "n": 10}) for _ in range(2)]
+    until(lambda: alone.metric("h3_kiln_queue_depth") == 2)
+    for left, connection in zip((1, 0), reversed(connections), strict=True):
+        connection.close()
+        until(lambda left=left: alone.metric("h3_kiln_queue_depth") == left, 30)
+    assert alone.metric("h3_kiln_pictures_total") == made
+
+
+def test_pictures_are_saved_even_if_the_last_copy_was_deleted(inside):
+    for _ in range(2):
+        for path in inside.output.glob("*"):
+            path.unlink()
+        (png,) = files(generate(inside))
+        assert [pixels(opened(path.read_bytes())) for path in inside.output.iterdir()] == [pixels(opened(png))]
+
+
+def test_a_reply_leaves_before_comfyui_collects_garbage():
+    spec = importlib.util.spec_from_file_location("replies", ROOT / "nodes/queue_replies.py")
+    spec.loader.exec_module(replies := importlib.util.module_from_spec(spec))
+    replies.LONGEST_WAIT = 60  # the order is under test, and a busy machine can pause for a second
+    order, callbacks = [], list(gc.callbacks)
+    worker = threading.Thread(target=lambda: (gc.collect(), order.append("collected")), name="(prompt_worker)")
+
+    async def handler():
+        replies.send_first(lambda: True)
+        worker.start()
+        for _ in range(5):
+            await asyncio.sleep(0.02)
+        order.append("sent")
+
+    asyncio.run(handler())
+    worker.join()
+    assert order == ["sent", "collected"] and gc.callbacks == callbacks
+
+
+def test_health_follows_the_model_files(inside):
+    link = inside.comfy.base / "models/diffusers/sharded"
+    hidden = link.rename(link.with_name(".hidden"))
+    try:
+        assert "was not found" in until(lambda: inside.ask("/health")[1].get("error"))["message"]
+        assert inside.ask("/health")[0] == inside.ask(GENERATIONS, SMALL)[0] == 503
+    finally:
+        hidden.rename(link)
+    until(lambda: inside.ask("/health")[0] == 200)
+
+
+def test_a_list_on_the_server_names_its_own_model(inside, plain, tmp_path, monkeypatch, capsys):
+    (tmp_path / "list.txt").write_text(f"like <Picture 3>\n{PROMPT}\n")
+    flags = [
+        "generate",
+        "-f",
+        tmp_path / "list.txt",
+        *TINY,
+        "--seed",
+        0,
+        "-o",
+        tmp_path / "out",
+        "--server",
+        inside.url,
+    ]
+    assert command(*flags) == 1 and "Set H3_KILN_API_KEY" in capsys.readouterr().err
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    assert command(*flags, "--model", "absent") == 1 and "1 left" in capsys.readouterr().err
+    for summary in ("1 made, 0 already", "0 made, 1 already"):
+        assert command(*flags, "--model", "plain") == 1 and summary in capsys.readouterr().err
+    (path,) = (tmp_path / "out").iterdir()
+    assert pixels(opened(path.read_bytes())) == pixels(make(plain, encoder="auto").images[0])
+
+
+def test_serve_reports_its_start(alone):
+    assert {(status, reply["status"]) for status, reply in alone.early[:-1]} == {(503, "loading")}
+    events = [json.loads(line) for line in (alone.scratch / "progress.jsonl").read_text().splitlines()]
+    assert list(dict.fromkeys(event["phase"] for event in events)) == ["loading", "warming", "ready"]
+    progress = [event["progress"] for event in events]
+    assert progress == sorted(progress) and (progress[0], progress[-1]) == (0, 1)
+    assert {"loading the encoder", "loading the transformer", "decoding"} <= {event["detail"] for event in events}
+
+
+def test_serve_keeps_to_this_machine(alone):
+    listening = [c.laddr.ip for c in psutil.Process(alone.pid).net_connections() if c.status == psutil.CONN_LISTEN]
+    assert listening == ["127.0.0.1"]
+    assert alone.ask(GENERATIONS, SMALL, Origin="http://example.test")[0] == 403
+
+
+def test_serve_names_what_stops_it(tmp_path, capsys):
+    flags = ["serve", "--progress-file", tmp_path / "p.jsonl", "--stall-seconds", 0, "--device", "cpu"]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert command(*flags, "--model", "miniature", "--port", taken.getsockname()[1]) == 1
+    assert "Choose another" in capsys.readouterr().err
+    assert command(*flags, "--model", tmp_path, "--port", 0) == 1
+    last = json.loads((tmp_path / "p.jsonl").read_text().splitlines()[-1])
+    assert last["phase"] == "error" and last["detail"] in capsys.readouterr().err
+
+
+def test_serve_exits_when_a_step_stalls(tmp_path):
+    flags = ["--model", "miniature", "--port", "0", "--stall-seconds", "0.05", "--progress-file", tmp_path / "p.jsonl"]
+    assert subprocess.run([sys.executable, ROOT, "serve", *flags], capture_output=True, timeout=120).returncode == 3
+    last = json.loads((tmp_path / "p.jsonl").read_text().splitlines()[-1])
+    assert last["phase"] == "error" and "No progress" in last["detail"]
+
+
+def test_the_watchdog_spares_slow_work_and_idleness(monkeypatch):
+    from h3_kiln.api.http import supervision
+
+    watchdog, reasons, readings = supervision.Watchdog(0.2, print), [], [0.0]
+    monkeypatch.setattr(watchdog, "give_up", reasons.append)
+    # On the real clock, a pause of the whole test process would count as a stall.
+    monkeypatch.setattr(supervision, "time", SimpleNamespace(monotonic=lambda: readings[-1]))
+
+    def elapse(seconds):
+        readings.append(readings[-1] + seconds)
+        time.sleep(seconds)
+
+    with watchdog.watching("loading"):
+        for _ in range(4):
+            elapse(0.15)
+            watchdog.beat("sampling")
+    elapse(0.3)
+    assert not reasons
+    with watchdog.watching("decoding"):
+        elapse(0.3)
+        assert "while decoding" in until(lambda: reasons)[0]
+
+
+def test_the_doctor_runs_the_miniature_in_comfyui(inside, monkeypatch, capsys):
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    assert command("doctor", "--model", "miniature", "--skip-kernels", "--server", inside.url) == 0
+    assert "A masked edit changed only" in capsys.readouterr().out
+
+
+def test_the_example_collects_its_picture(inside, tmp_path):
+    script = [sys.executable, ROOT / "docs/queue_workflow.py", ROOT / "workflows/api/miniature_demo.json"]
+
+    def run(prompt):
+        options = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "*"}, "capture_output": True, "text": True}
+        return subprocess.run([*script, prompt, "--server", inside.url], **options)
+
+    picture = opened((tmp_path / run("a green square").stdout.strip()).read_bytes())
+    assert picture.size == (256, 256) and "a green square" in picture.info["prompt"]
+    assert (failed := run(" ")).returncode == 1 and "blank" in failed.stderr

@@ -1,0 +1,105 @@
+"""Every CUDA kernel at the released widths, then the benchmark: `scripts/test -s tests/test_gpu.py`."""
+
+import argparse
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from kernel_tools import ERRORS, PARTS, Scene, project, quantised
+
+from h3_kiln.api.cli import bench
+from h3_kiln.api.diagnostics.benchmark import RELEASED
+from h3_kiln.cluster.peers import Peers
+from h3_kiln.cluster.ulysses import SplitBlocks
+from h3_kiln.engine.blocks.fast_block import FastBlocks, working_bytes
+from h3_kiln.engine.kernels.kernel_set import LOW_PRECISION
+from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
+from h3_kiln.engine.progress import Progress
+from h3_kiln.memory.kernel_cache import LOSSY_TOLERANCE, TOLERANCE, Trial, choose_kernels
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+GPU = torch.device("cuda", 0)
+LOWEST = {"bf16": (8, 0), "int8": (8, 0), "w4a8": (8, 0), "fp8": (8, 9), "nvfp4": (10, 0)}
+each_precision = pytest.mark.parametrize("precision", LOW_PRECISION)
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.inference_mode():
+        yield
+
+
+def chosen(precision, attention="exact"):
+    return choose_kernels(GPU, RELEASED, precision, attention, Progress())
+
+
+def need_hardware(precision):
+    if torch.cuda.get_device_capability(GPU) < LOWEST[precision]:
+        pytest.skip(f"this GPU has no {precision} matmul")
+
+
+@each_precision
+def test_every_candidate_runs_and_agrees(precision):
+    need_hardware(precision)
+    trial, kernels = Trial(GPU, RELEASED, precision, Progress()), chosen(precision)
+    faults = {slot: trial.contest(slot, kernels, trial.candidates(slot, kernels), False)[0] for slot in trial.slots}
+    assert not any(faults.values()), faults
+
+
+@pytest.mark.parametrize("precision, matmul", [(p, matmul) for p in ERRORS for matmul in LOW_PRECISION[p][0]])
+def test_one_linears_error(precision, matmul):
+    need_hardware(precision)
+    make = RandomTensors(GPU)
+    x, weight = make.normal(203, 5376), make.normal(1024, 5376)
+    found = project(replace(chosen(precision), matmul=matmul), x, quantised(weight, precision))
+    assert relative_error(found, x.float() @ weight.float().T) == pytest.approx(ERRORS[precision][1], rel=0.12)
+
+
+@each_precision
+@pytest.mark.parametrize("side, adapted", [(64, ()), (80, ()), (20, PARTS)])
+def test_the_block_agrees_repeats_fits_and_never_waits(precision, side, adapted):
+    kernels, scene = chosen(precision), Scene(precision, RELEASED, GPU, side, text=201, adapted=adapted)
+    with torch._dynamo.config.patch(error_on_recompile=not adapted):
+        first = scene.run(FastBlocks(RELEASED, scene.layout, kernels))
+    assert relative_error(first, scene.expected()) < TOLERANCE[kernels.describe()["activations"]]
+    held = torch.cuda.memory_allocated(GPU) + scene.x.nbytes
+    torch.cuda.reset_peak_memory_stats(GPU)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = scene.run(FastBlocks(RELEASED, scene.layout, kernels))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated(GPU) - held <= working_bytes(RELEASED, scene.layout.rows, kernels)
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("attention, library", [("int8", "comfy_kitchen.sage_attention"), ("sage", "sageattention")])
+def test_lossy_attention_is_near_exact(attention, library):
+    pytest.importorskip(library)
+    q, k, v = RandomTensors(GPU).normal(4296, 3, 56, 128).unbind(1)
+    found = chosen("bf16", attention).attend(q[200:], k, v)
+    assert 0 < relative_error(found, chosen("bf16").attend(q[200:], k, v)) < LOSSY_TOLERANCE
+
+
+def test_nccls_exchanges_and_attention_wait_for_each_other(monkeypatch):
+    """One worker is enough for that: NCCL copies on a stream of its own."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    kernels, scene = chosen("bf16"), Scene("bf16", RELEASED, GPU, 64, text=201)
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        found = [scene.run(SplitBlocks(RELEASED, kernels, Peers(0, 1, GPU), scene.layout)) for _ in range(3)]
+    finally:
+        dist.destroy_process_group()
+    assert relative_error(found[0], scene.expected()) < TOLERANCE["bf16"]
+    assert all(torch.equal(each, found[0]) for each in found)
+
+
+def test_benchmark(tmp_path, comfyui_path):
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    assert bench.run(parser.parse_args(["--comfyui", str(comfyui_path), "--json", str(tmp_path / "bench.json")])) == 0
+    results = json.loads((tmp_path / "bench.json").read_text())["cases"]["4mp"]["results"]
+    assert results["ours bf16"]["seconds"] < results["stock"]["seconds"]

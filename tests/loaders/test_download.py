@@ -1,0 +1,211 @@
+import argparse
+import errno
+import io
+import json
+import random
+import shutil
+import socket
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+from huggingface_hub import constants, file_download, scan_cache_dir
+from stand_in_hub import COMMIT, Hub
+
+from h3_kiln.api.cli import download as command
+from h3_kiln.loaders import download
+from h3_kiln.loaders.find import OFFICIAL, ModelFolders
+
+DIT = "transformer_diffusers/diffusion_pytorch_model-00001-of-00001.safetensors"
+SIZE = 40_000
+
+
+def shard(number):
+    return f"model-{number:05}-of-00014.safetensors"
+
+
+def official():
+    # As published: shard 1 ends in layer 3, each later one adds five layers, and shard 14 has the vision tower.
+    shards = {f"model.language_model.layers.{i}.mlp.up_proj.weight": shard((i + 1) // 5 + 1) for i in range(64)}
+    shards |= {"model.language_model.embed_tokens.weight": shard(1), "model.visual.pos_embed.weight": shard(14)}
+    needed = [DIT, "vae_diffusers/diffusion_pytorch_model.safetensors", "modular_model_index.json", "LICENSE"]
+    needed += ["scheduler/scheduler_config.json", "tokenizer/vocab.json", "processor/preprocessor_config.json"]
+    needed += [f"text_encoder/{shard(n)}" for n in (*range(1, 12), 14)]
+    spare = [f"text_encoder/{shard(n)}" for n in (12, 13)]
+    spare += ["transformer/model.safetensors", "vae/diffusion_pytorch_model.safetensors", "pdd_fused_heads.safetensors"]
+    files = {name: random.Random(name).randbytes(SIZE) for name in needed + spare}
+    files["text_encoder/model.safetensors.index.json"] = json.dumps({"weight_map": shards}).encode()
+    return files, set(files) - set(spare)
+
+
+FILES, NEEDED = official()
+SINGLES = [
+    "diffusion_models/minimax_h3_image_pruned_w4a8.safetensors",
+    "text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors",
+    "vae/minimax_h3_image_vae_fp16.safetensors",
+    "diffusion_models/minimax_h3_image_pruned_int8_convrot.safetensors",
+    "text_encoders/qwen3vl_32b_minimax_h3_int8_convrot.safetensors",
+]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    singles = {name: random.Random(name).randbytes(SIZE) for name in SINGLES}
+    server = Hub({OFFICIAL: dict(FILES), download.COMFY_ORG: singles})
+    settings = {"ENDPOINT": server.url, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    settings |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True, "DOWNLOAD_CHUNK_SIZE": 1000}
+    # huggingface_hub makes this from the endpoint when it is imported.
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    connect = socket.create_connection
+
+    def only_to_the_stand_in(address, *args, **kwargs):
+        if tuple(address) != server.server_address:
+            pytest.fail(f"A download test tried to reach {address}.")
+        return connect(address, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "create_connection", only_to_the_stand_in)
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.delenv("COMFYUI_PATH", raising=False)
+    monkeypatch.setattr(command, "__file__", str(tmp_path / "pack/api/download.py"))
+    monkeypatch.chdir(tmp_path)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def run(hub, capsys):
+    def run(*words, accept=True):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        status = command.run(parser.parse_args([*map(str, words), *["--accept-license"] * accept]))
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def weights_sent(hub):
+    return [request for request in hub.requests if request[0].endswith(".safetensors")]
+
+
+def test_the_official_set_is_only_what_is_needed_and_the_loaders_find_it(run, hub, tmp_path):
+    status, said = run()
+    assert status == 0 and f"{len(NEEDED)} files, 0.77 MB" in said and f"Fetching {DIT}" in said
+    assert contents(ModelFolders().find("encoder", OFFICIAL).path) == {name: FILES[name] for name in NEEDED}
+    (repository,) = scan_cache_dir(tmp_path / "hub").repos
+    assert repository.refs["main"].commit_hash == COMMIT and repository.nb_files == len(NEEDED)
+    hub.requests.clear()
+    status, said = run()
+    assert status == 0 and "Still to fetch: 0.00 MB" in said and not weights_sent(hub)
+
+
+def test_one_part_goes_into_a_models_folder(run, tmp_path):
+    assert run("--only", "transformer", "--models-dir", tmp_path / "models")[0] == 0
+    found = ModelFolders({"diffusers": [tmp_path / "models/diffusers"]}).find("transformer", OFFICIAL).path
+    assert set(contents(found)) == {DIT, "modular_model_index.json", "LICENSE", "scheduler/scheduler_config.json"}
+
+
+@pytest.mark.parametrize(("choice", "names"), [("comfy-small", SINGLES[:3]), ("comfy-int8", SINGLES[2:])])
+def test_single_files_go_to_the_comfyui_that_holds_the_pack(run, hub, tmp_path, choice, names):
+    status, said = run(choice)
+    assert status == 1 and "--models-dir" in said
+    for folder in ("models", "custom_nodes"):
+        (tmp_path / folder).mkdir()
+    assert run(choice)[0] == 0
+    assert contents(tmp_path / "models") == {name: hub.repositories[download.COMFY_ORG][name] for name in names}
+
+
+def test_the_tokenizer_goes_beside_the_encoders(run, tmp_path, monkeypatch):
+    (tmp_path / "ComfyUI/models").mkdir(parents=True)
+    monkeypatch.setenv("COMFYUI_PATH", str(tmp_path / "ComfyUI"))
+    assert run("tokenizer")[0] == 0
+    assert list(contents(tmp_path / "ComfyUI/models")) == ["text_encoders/minimax_h3_tokenizer/vocab.json"]
+
+
+@pytest.mark.parametrize(("typed", "fetches"), [("yes\n", True), ("n\n", False), ("\n", False), ("", False)])
+def test_the_size_and_the_licence_come_before_any_weights(run, hub, monkeypatch, tmp_path, typed, fetches):
+    monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+    status, said = run("--only", "vae", accept=False)
+    assert said.index("Still to fetch") < said.index("South Korea") < said.index("[y/N]")
+    assert (status == 0) == bool(weights_sent(hub)) == (tmp_path / "hub").exists() == fetches
+
+
+def test_a_dry_run_lists_and_writes_nothing(run, hub, tmp_path):
+    status, said = run("--dry-run", accept=False)
+    assert status == 0 and all(name in said for name in NEEDED) and shard(12) not in said
+    assert not weights_sent(hub) and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_interrupted_transfer_resumes_in_the_next_run(run, hub, ranges):
+    hub.cut[DIT] = 25_000
+    status, said = run("--only", "transformer")
+    assert status == 1 and "carries on where it stopped" in said
+    assert not (ModelFolders().find("transformer", OFFICIAL).path / DIT).exists()
+    hub.cut, hub.requests, hub.ranges = {}, [], ranges
+    status, said = run("--only", "transformer")
+    assert status == 0 and "Still to fetch: 0.01 MB" in said and hub.requests == [(DIT, 25_000 * ranges)]
+    assert (ModelFolders().find("transformer", OFFICIAL).path / DIT).read_bytes() == FILES[DIT]
+
+
+@pytest.mark.parametrize("name", [DIT, "scheduler/scheduler_config.json"])
+def test_a_wrong_checksum_never_gets_the_files_name(run, hub, tmp_path, name):
+    hub.corrupt.add(name)
+    status, said = run("--only", "transformer", "--models-dir", tmp_path)
+    assert status == 1 and f"{name} arrived with a wrong checksum" in said
+    assert not (tmp_path / "diffusers" / OFFICIAL / name).exists()
+    hub.corrupt.clear()
+    assert run("--only", "transformer", "--models-dir", tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize("size", [10, SIZE])
+def test_the_users_own_file_is_never_replaced(run, tmp_path, size):
+    (tmp_path / "vae").mkdir()
+    (tmp_path / SINGLES[2]).write_bytes(bytes(size))
+    status, said = run("comfy-small", "--only", "vae", "--models-dir", tmp_path)
+    assert status == 1 and "left as it is" in said and (tmp_path / SINGLES[2]).read_bytes() == bytes(size)
+
+
+def test_refusals_name_their_remedy(run, hub, monkeypatch):
+    hub.refuse[DIT] = 403
+    status, said = run("--only", "transformer")
+    assert status == 1 and "403" in said and "hf auth login" in said
+    assert "Check --revision" in run("--revision", "nothing")[1]
+    hub.repositories[OFFICIAL]["vae_diffusers/../../elsewhere.json"] = b"{}"
+    assert "not safe to save" in run("--only", "vae")[1]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set" in run()[1]
+
+
+def test_a_small_disk_is_refused_before_anything_is_fetched(run, hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=download.SPARE_BYTES + SIZE))
+    status, said = run()
+    assert status == 1 and "Make room" in said and not weights_sent(hub)
+
+
+def test_a_disk_that_fills_on_the_way_loses_nothing(run, hub, monkeypatch, tmp_path):
+    class Filling(io.FileIO):
+        def write(self, data):
+            if self.tell() >= 7000:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    words, real = ("comfy-small", "--only", "vae", "--models-dir", tmp_path), Path.open
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda path, mode="r": Filling(path, mode) if mode == "ab" else real(path, mode))
+        status, said = run(*words)
+    assert status == 1 and "The disk is full" in said
+    assert run(*words)[0] == 0 and hub.requests == [(SINGLES[2], 0), (SINGLES[2], 7000)]
+
+
+def test_two_downloads_do_not_write_one_file(run, tmp_path):
+    (item,) = download.plan("comfy-small", tmp_path, ["vae"]).items
+    with FileLock(item.partial.with_suffix(".lock")):
+        assert "Another download" in run("comfy-small", "--only", "vae", "--models-dir", tmp_path)[1]

@@ -1,0 +1,242 @@
+"""A small model written in each of Comfy-Org's formats, against stock diffusers and ComfyUI core."""
+
+import copy
+import dataclasses
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import comfy_files
+import numpy as np
+import oracle
+import pytest
+import torch
+from checkpoints import Recipe, build
+from comfy_files import DIT_METADATA, by_head, save, swapped
+from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_checkpoint_to_diffusers as convert
+from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3ImageRotaryPosEmbed
+from oracle import distance
+from PIL import Image
+from running import CPU, PROMPT, SMALL, at, encode, graph
+from safetensors.torch import load_file, save_file
+from skimage import data
+
+from h3_kiln.engine.blocks.stock_block import StockBlocks
+from h3_kiln.engine.layout import Layout
+from h3_kiln.engine.pictures.references import EdgeLimits, Picture
+from h3_kiln.engine.progress import Progress
+from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
+from h3_kiln.loaders.single_file.vae import LATENTS_MEAN, LATENTS_STD
+from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.request import Request
+from h3_kiln.pipeline.stages import encode_picture, generate
+
+# Small, but as released in all that a single file cannot state, and as wide as the rotations need.
+RECIPE = Recipe(
+    seed=2,
+    text={"hidden_size": 256, "intermediate_size": 256, "head_dim": 128},
+    vision={"depth": 27, "hidden_size": 64, "num_heads": 16, "deepstack_visual_indexes": [8, 16, 24]},
+    transformer={"hidden_size": 256, "num_attention_heads": 4, "ffn_dim": 512, "num_layers": 2, "rope_theta": 300.0},
+    vae={"block_out_channels": (32, 32, 32, 32, 64, 32), "norm_num_groups": 32, "decoder_attention_head_dim": 64}
+    | {"decoder_ffn_mult": 4, "latents_mean": LATENTS_MEAN, "latents_std": LATENTS_STD},
+)
+# Bounds on the latent's distance from the unquantised model's, about twice what each format gives here.
+DITS = {"bf16": 0.005, "int8": 0.007, "fp8": 0.012, "nvfp4": 0.035, "w4a8": 0.027}
+ENCODERS = {"int8": 0.006, "nvfp4": 0.03}
+
+
+class Files:
+    def __init__(self, root):
+        self.root, self.folder = root, build(RECIPE).save(root / "hub")
+        self.stock = oracle.stock(self.folder)
+        exact = copy.deepcopy(self.stock.transformer).float()
+        self.dit, self.encoder = comfy_files.pruned_dit(exact), comfy_files.encoder(self.stock.text_encoder)
+        weights = type(self.stock.vae).from_pretrained(self.folder / "vae_diffusers")
+        self.vae = save(root / "vae.safetensors", comfy_files.vae(weights))
+        shutil.copytree(self.folder / "tokenizer", root / "minimax_h3_tokenizer")
+        self.pixels, self.latent = oracle.run(self.stock, PROMPT)
+        self.conditioning = encode(self.folder)
+        self.dit_as, self.encoder_as = functools.cache(self._dit_as), functools.cache(self._encoder_as)
+
+    def _dit_as(self, kind):
+        stored, decoded = comfy_files.quantised_dit(self.dit, kind)
+        return save(self.root / f"dit_{kind}.safetensors", stored, DIT_METADATA), decoded
+
+    def _encoder_as(self, kind):
+        stored, decoded = comfy_files.quantised_encoder(self.encoder, kind)
+        return save(self.root / f"encoder_{kind}.safetensors", stored), decoded
+
+    def make(self, dit=None, precision="auto", vae=None, conditioning=None, kernels="reference"):
+        models = open_transformer(at(dit or self.folder), precision), open_vae(at(vae or self.folder))
+        return generate(*models, conditioning or self.conditioning, Request(**SMALL, kernels=kernels), CPU, Progress())
+
+    def stock_with(self, name, weights):
+        """Stock's latent with some of one component's weights replaced."""
+        original = getattr(self.stock, name)
+        changed = copy.deepcopy(original)
+        assert not changed.load_state_dict(weights, strict=False).unexpected_keys
+        self.stock.update_components(**{name: changed})
+        try:
+            return oracle.run(self.stock, PROMPT)[1]
+        finally:
+            self.stock.update_components(**{name: original})
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return Files(tmp_path_factory.mktemp("single"))
+
+
+@pytest.mark.parametrize("kind", DITS)
+def test_each_transformer_gives_the_latent_of_its_diffusers_form(files, kind):
+    path, decoded = files.dit_as(kind)
+    # diffusers' converter knows the blocks, but neither the pruned projections nor the stacked heads.
+    known = {
+        name: t for name, t in decoded.items() if not any(word in name for word in ("adaln", "video_out", "comfy"))
+    }
+    expected = files.stock_with("transformer", convert(known, files.stock.transformer.config))
+    reference, fast = files.make(path), files.make(path, kernels="fast")
+    assert reference.job.transformer.component.precision == kind
+    assert distance(reference.latents, expected) < DITS["bf16"]
+    assert max(distance(result.latents, files.latent) for result in (reference, fast)) < DITS[kind]
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8", "nvfp4"])
+def test_a_bf16_file_is_quantised_as_the_folder_is(files, precision):
+    ours, folder = files.make(files.dit_as("bf16")[0], precision), files.make(precision=precision)
+    assert distance(ours.latents, folder.latents) < DITS["bf16"]
+    assert not torch.equal(ours.latents, files.make(files.dit_as("bf16")[0]).latents)
+
+
+def absolute(heads):
+    first, *offsets = heads.chunk(6)
+    return torch.cat([first, *(first + offset for offset in offsets)])
+
+
+@pytest.mark.parametrize(
+    ("word", "mistake"),
+    [
+        ("qkv_proj", lambda weight: by_head(*weight.chunk(3), 64)),
+        ("fc1", swapped),
+        ("video_out", absolute),
+        ("adaln_t_table", lambda table: table.flip(0)),
+        ("inv_freq", lambda frequencies: frequencies**2),
+    ],
+)
+def test_a_wrong_layout_would_be_noticed(files, tmp_path, word, mistake):
+    wrong = {name: mistake(tensor) if word in name else tensor for name, tensor in files.dit.items()}
+    assert distance(files.make(save(tmp_path / "dit", wrong)).latents, files.latent) > 3 * DITS["bf16"]
+
+
+def test_the_files_own_sigmas_count(files, tmp_path):
+    sigmas = [1.0, 0.9, 0.7, 0.5, 0.3, 0.1, 0.0]
+    path = save(tmp_path / "dit", files.dit, {"config": json.dumps({"transformer": {"pdd_sigmas": sigmas}})})
+    assert open_transformer(at(path)).schedule.sigmas == tuple(sigmas)
+
+
+def test_the_bf16_encoder_is_the_folders_bit_for_bit(files):
+    paths, picture = (files.encoder_as("bf16")[0], files.folder), Picture(Image.fromarray(data.astronaut()[:200, :160]))
+    handles = [dataclasses.replace(open_encoder(at(path), "bf16"), limits=EdgeLimits(64, 64, 64, 64)) for path in paths]
+    ours, folder = (Encoding(handle, PROMPT, [picture], False, Progress())(CPU) for handle in handles)
+    assert torch.equal(ours.segments[0].embeddings, folder.segments[0].embeddings)
+    ours, folder = (open_encoder(at(path)).component.units["layer.49"].read(CPU, lambda: None) for path in paths)
+    assert "mlp.up_proj.absmax" in ours and all(torch.equal(ours[name], tensor) for name, tensor in folder.items())
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_each_quantised_encoder_gives_the_latent_of_its_diffusers_form(files, kind):
+    path, decoded = files.encoder_as(kind)
+    language = {"model.language_" + name: t for name, t in decoded.items() if name.startswith("model.")}
+    ours = files.make(conditioning=encode(path, encoder="auto")).latents
+    assert distance(ours, files.stock_with("text_encoder", language)) < DITS["bf16"]
+    assert 0 < distance(ours, files.latent) < ENCODERS[kind]
+    assert open_encoder(at(path)).component.precision == kind
+
+
+def test_the_vae_gives_the_folders_pixels_and_moments(files, tmp_path):
+    def error(path):
+        return np.abs(files.make(vae=path).pixels[0].numpy().astype(int) - files.pixels).mean()
+
+    assert error(files.vae) < 1
+    photo = torch.from_numpy(data.astronaut()[:64, :96].copy())
+    ours, folder = (
+        encode_picture(open_vae(at(path)), photo, False, CPU, Progress()).sample(torch.Generator().manual_seed(0), CPU)
+        for path in (files.vae, files.folder)
+    )
+    assert distance(ours, folder) < 0.01
+
+    def stacked(weight):
+        return weight.unflatten(0, (-1, 3, 64)).transpose(0, 1).flatten(0, 2)
+
+    for word, mistake in (("to_qkv", stacked), ("w1", swapped)):
+        wrong = {name: mistake(tensor) if word in name else tensor for name, tensor in load_file(files.vae).items()}
+        assert error(save(tmp_path / word, wrong)) > 3
+
+
+@torch.inference_mode()
+def test_comfyui_core_reads_the_same_files_the_same_way(files, comfyui_path):
+    kinds, random = ("bf16", "int8", "fp8", "nvfp4"), torch.Generator().manual_seed(0)
+    handles = {kind: open_transformer(at(files.dit_as(kind)[0])) for kind in kinds}
+    config, step = handles["bf16"].config, 3  # its time is 0.25, on the table's grid
+    positions = torch.rand(40, 3, generator=random) * 32
+    cos, sin = MiniMaxH3ImageRotaryPosEmbed(config.rope_freq_dim, config.rope_theta)(positions)
+    inputs = {
+        "sizes": torch.tensor([256, 4, 64, 512]),
+        "tokens": torch.randn(40, 256, generator=random).bfloat16().float(),
+        "patches": torch.randn(1, 20, 128, generator=random),
+        "angles": torch.atan2(sin, cos),
+        "time": files.dit["adaln_t_table"][256:257].clone(),
+    }
+    save_file(inputs, files.root / "inputs.safetensors")
+    subprocess.run(
+        [sys.executable, Path(__file__).parents[1] / "support/core_reader.py", comfyui_path, files.root], check=True
+    )
+    core = load_file(files.root / "outputs.safetensors")
+
+    def unit(handle, name):
+        found = handle.component.units[name]
+        return found.assemble(found.read(CPU, lambda: None))
+
+    blocks = StockBlocks(config, Layout(cos, sin, torch.zeros(40, dtype=torch.long), ((0, 40, 0),), 0, 0))
+    for kind, handle in handles.items():
+        modulation = unit(handle, "tables").blocks[1, step, 0]
+        ours = blocks(inputs["tokens"].bfloat16(), unit(handle, "block.1"), modulation, False)
+        assert distance(ours, core[kind]) < 0.005
+    assert distance(core["nvfp4"], core["bf16"]) > 0.01
+    block, prefix = copy.deepcopy(files.stock.vae.decoder.transformer_blocks[0]), "decoder.transformer_blocks.0."
+    decoder = unit(open_vae(at(files.vae)), "decoder")
+    block.load_state_dict({name.removeprefix(prefix): t for name, t in decoder.items() if name.startswith(prefix)})
+    assert distance(block.float()(inputs["patches"]), core["vae"]) < 0.01
+
+
+def test_sources_mix_through_comfyui(served, files):
+    dit, encoder = files.dit_as("w4a8")[0], files.encoder_as("nvfp4")[0]
+    links = {"diffusion_models/h3/dit.safetensors": dit, "text_encoders/h3/encoder.safetensors": encoder}
+    links |= {"vae/h3/vae.safetensors": files.vae, "diffusers/released_like": files.folder}
+    links |= {
+        "text_encoders/h3/minimax_h3_tokenizer": files.folder / "tokenizer",
+        "text_encoders/bare.safetensors": encoder,
+    }
+    for name, target in links.items():
+        (link := served.base / "models" / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+
+    def run(precision="auto", **models):
+        stored = "auto" if "encoder" in models else "bf16"
+        nodes = graph("released_like", encoder=stored, precision=precision, kernels="reference")
+        for loader, model in models.items():
+            nodes[loader]["inputs"]["model"] = model
+        return served.run(nodes)
+
+    result = run(transformer="h3/dit.safetensors", encoder="h3/encoder.safetensors", vae="h3/vae.safetensors")
+    assert result.error is None and "Transformer w4a8, encoder nvfp4" in result.text
+    here = files.make(dit, vae=files.vae, conditioning=encode(encoder, encoder="auto"))
+    assert result.images[0].tobytes() == here.images[0].tobytes()
+    here = files.make(dit)
+    assert run(transformer="h3/dit.safetensors").images[0].tobytes() == here.images[0].tobytes()
+    assert "stored in w4a8" in run("bf16", transformer="h3/dit.safetensors").error
+    # With no tokenizer beside it, ComfyUI's is found, and is too large for this small encoder.
+    assert "qwen25_tokenizer has 151676 tokens" in run(encoder="bare.safetensors").error
