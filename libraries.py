@@ -14,6 +14,7 @@ from .errors import KilnError
 
 LOWEST = {"diffusers": "0.43", "transformers": "5.27", "bitsandbytes": "0.49"}
 _NEEDED = {
+    "huggingface_hub": ("HfApi",),
     "transformers": ("Qwen3VLModel", "Qwen2Tokenizer", "Qwen2VLImageProcessor"),
     "diffusers": ("MiniMaxH3ImageTransformer2DModel", "AutoencoderKLMiniMaxH3Image", "MiniMaxH3ImageBlocks"),
     "bitsandbytes": ("matmul_4bit",),
@@ -32,10 +33,8 @@ def version(name: str) -> str:
 @contextlib.contextmanager
 def _offline() -> Iterator[None]:
     """On some CPUs, importing bitsandbytes asks the Hub for a kernel."""
-    try:
-        from huggingface_hub import constants
-    except Exception as error:
-        raise _fault("huggingface_hub", f"fails to import ({error})", "--force-reinstall --no-deps") from error
+    from huggingface_hub import constants
+
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     # Its complaints about that would only mislead: it has a kernel of its own.
     loggers = {log: log.level for log in map(logging.getLogger, ("bitsandbytes.backends.cpu.ops", "kernels"))}
@@ -61,10 +60,11 @@ def _import(name: str) -> Any:
     from packaging.version import Version
 
     try:
-        with _importing, _offline():
+        # diffusers would keep the offline flag that it saw on import, for every node pack in the process.
+        with _importing, _offline() if name == "bitsandbytes" else contextlib.nullcontext():
             module = importlib.import_module(name)
             found = getattr(module, "__version__", "0")
-            if Version(found).release < Version(LOWEST[name]).release:
+            if Version(found).release < Version(LOWEST.get(name, "0")).release:
                 raise _fault(name, f"{found} is installed")
             for needed in _NEEDED[name]:
                 getattr(module, needed)
@@ -87,6 +87,7 @@ def bitsandbytes() -> Any:
 def require() -> None:
     """Call this before importing any module that uses diffusers or transformers."""
     with _importing:
+        _import("huggingface_hub")
         try:
             bitsandbytes()
             broken = False

@@ -6,20 +6,26 @@ from pathlib import Path
 
 from .errors import KilnError
 
+VERSION = "0.2.0"
 DEFAULT_CACHE_GB = 60
 
 
-def _gigabytes(name: str) -> int | None:
-    text = os.environ.get(name, "").strip()
-    if not text:
+def number(name: str, meaning: str, lowest: float = 0, highest: float = 1e9, whole: bool = False) -> float | None:
+    """None if the variable is unset or empty. `meaning` completes "Set it to"."""
+    if not (text := os.environ.get(name, "").strip()):
         return None
     try:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 <= value < 1e9:
-        raise KilnError(f"{name} is {text!r}. Set it to a number of gigabytes, such as 60 or 0.5, or unset it.")
-    return int(value * 1e9)
+    if not lowest <= value <= highest or (whole and not value.is_integer()):
+        raise KilnError(f"{name} is {text!r}. Set it to {meaning}, or unset it.")
+    return value
+
+
+def _gigabytes(name: str) -> int | None:
+    value = number(name, "a number of gigabytes, such as 60 or 0.5")
+    return None if value is None else int(value * 1e9)
 
 
 def memory_cap() -> int | None:
@@ -35,3 +41,12 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("H3_KILN_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "h3-kiln"
+
+
+def api_key() -> str:
+    return os.environ.get("H3_KILN_API_KEY", "").strip()
+
+
+def cluster_timeout() -> float:
+    """Seconds without progress after which a worker counts as hung."""
+    return number("H3_KILN_CLUSTER_TIMEOUT", "a number of seconds, 1 or more", 1) or 180

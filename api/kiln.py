@@ -3,35 +3,29 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 import torch
 from PIL import Image
 
 from ..engine.progress import Progress
-from ..errors import KilnError
+from ..errors import KilnError, unwrap
+from ..memory.weight_cache import CACHE
+from ..pipeline.images import Source
 from ..pipeline.request import Request, random_seed
-from .images import Source
 from .models import Models
-from .order import Order, sides
 from .runner import Runner
 
 Name = str | os.PathLike[str]
-
-
-class _Callback(Progress):
-    def __init__(self, call: Callable[[str, int, int], object]) -> None:
-        self._call = call
-
-    def update(self, stage: str, done: int, total: int) -> None:
-        self._call(stage, done, total)
+_DEFAULT = Request()
 
 
 class Kiln:
     """The nodes' engine, budget and cache, without ComfyUI. Making one checks the files; weights are read on use.
 
-    `model`, `encoder`, `vae` and each LoRA are paths or the names that the loader nodes list. `loras` holds names or
-    (name, strength) pairs. `workers` and `cluster`, a Ray address, spread the work over several GPUs.
+    `model`, `encoder`, `vae` and each LoRA are paths or the names that the loader nodes list. `loras` holds names,
+    (name, strength) or (name, strength, qkv_order). `workers` and `cluster`, a Ray address,
+    spread the work over several GPUs.
     """
 
     def __init__(
@@ -42,7 +36,7 @@ class Kiln:
         vae: Name | None = None,
         precision: str | None = None,
         encoder_precision: str | None = None,
-        loras: list[Name | tuple[Name, float]] | Mapping[Name, float] | None = None,
+        loras: list[Name | tuple[Name, float] | tuple[Name, float, str]] | Mapping[Name, float] | None = None,
         device: str | torch.device | None = None,
         workers: int | None = None,
         cluster: str | None = None,
@@ -62,13 +56,14 @@ class Kiln:
         width: int | None = None,
         height: int | None = None,
         batch_size: int = 1,
-        min_canvas: int = Request.min_canvas,
-        kernels: str = Request.kernels,
-        attention: str = Request.attention,
+        min_canvas: int = _DEFAULT.min_canvas,
+        kernels: str = _DEFAULT.kernels,
+        attention: str = _DEFAULT.attention,
         images: Source | list[Source] | tuple[Source, ...] | None = None,
         mask: Source | None = None,
         soft_start: bool = False,
         progress: Callable[[str, int, int], object] | None = None,
+        **settings: Any,
     ) -> list[Image.Image]:
         """`batch_size` pictures for each prompt, from the seeds `seed`, `seed + 1`, ... Each has `info["seed"]`.
 
@@ -77,22 +72,21 @@ class Kiln:
         """
         prompts = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else [prompt]
         sources = tuple(images) if isinstance(images, list | tuple) else () if images is None else (images,)
-        seed = random_seed() if seed is None else seed
-        request = Request(*sides(width, height, bool(sources)), seed, batch_size, min_canvas, kernels, attention)
-        orders = [Order(text, request, sources, mask, soft_start) for text in prompts]  # type: ignore[arg-type]
-        reporter = _Callback(progress) if progress else Progress()
+        sides = {name: side for name, side in (("width", width), ("height", height)) if side is not None}
+        settings |= sides | {"seed": random_seed() if seed is None else seed, "batch_size": batch_size}
+        settings |= {"min_canvas": min_canvas, "kernels": kernels, "attention": attention, "soft_start": soft_start}
+        requests = [Request(prompt=text, images=sources, mask=mask, **settings) for text in prompts]
+        reporter = Progress().replacing(update=progress) if progress else Progress()
         pictures = []
         with self._lock:
             if self._runner is None:
                 raise KilnError("This Kiln is closed. Make a new one.")
-            if len(orders) > 1:
-                self._runner.check(orders)
-            for made in self._runner.run(orders, reporter):
-                if made.error:
-                    raise made.error
-                for warning in made.warnings:
+            for job in self._runner.plan(requests if len(requests) > 1 else ()):
+                self._runner.executor.check([unwrap(job)], reporter)
+            for result in map(unwrap, self._runner.run(requests, reporter)):
+                for warning in result.warnings:
                     reporter.warn(warning)
-                for picture, used in zip(made.images, request.seeds, strict=True):
+                for picture, used in zip(result.images, result.seeds, strict=True):
                     picture.info["seed"] = used
                     pictures.append(picture)
         return pictures
@@ -103,6 +97,7 @@ class Kiln:
             runner, self._runner = self._runner, None
             if runner:
                 runner.close()
+                CACHE.release()
 
     def __enter__(self) -> Self:
         return self

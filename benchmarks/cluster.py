@@ -1,6 +1,7 @@
 """Two workers with a core each, against one process on one core. It needs Linux, root and two idle cores."""
 
 import argparse
+import contextlib
 import os
 import statistics
 import tempfile
@@ -13,17 +14,16 @@ import psutil
 import torch
 from checkpoints import Recipe, build
 from namespaces import NoNamespaces, isolated
+from running import encode, generate
 
-from h3_kiln.cluster.group import Group
+from h3_kiln.cluster.executor import ClusterExecutor
 from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.vae.tiles import TILE, count
 from h3_kiln.loaders.find import Location
-from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
-from h3_kiln.pipeline import stages
-from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.loaders.open import open_transformer, open_vae
+from h3_kiln.pipeline.job import Job, Result
 from h3_kiln.pipeline.request import Request
 
-CPU = torch.device("cpu")
 # The released block's proportions at a seventh of its width.
 BLOCKS = {"hidden_size": 768, "num_attention_heads": 8, "attention_head_dim": 128, "ffn_dim": 2048, "num_layers": 6}
 
@@ -46,22 +46,22 @@ def measure(folder: Path, side: int, rounds: int) -> None:
     first, second = sorted(cores)[:2]
     at = Location("benchmark", build(Recipe(transformer=BLOCKS)).save(folder / "model"))
     handle, vae = open_transformer(at), open_vae(at)
-    conditioning = Encoding(open_encoder(at, "bf16"), "a red circle on a blue background", [], False, Progress())(CPU)
+    conditioning = encode(at.path)
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 2}'  # so one thread a worker, on any machine
     torch.set_num_threads(1)
 
-    def alone() -> stages.Result:
+    def alone() -> Result:
         os.sched_setaffinity(0, {first})
         try:
-            return stages.generate(handle, vae, conditioning, Request(side, side, min_canvas=32), CPU, Progress())
+            return generate(handle, vae, conditioning, Request(width=side, height=side, min_canvas=32))
         finally:
             os.sched_setaffinity(0, {first, second})
 
-    with Group(2) as group:
+    with contextlib.closing(ClusterExecutor(2)) as group:
 
-        def shared(batch: int) -> stages.Result:
-            request = Request(side, side, batch_size=batch, min_canvas=32)
-            return group.sample(handle, vae, conditioning, request, Progress())
+        def shared(batch: int) -> Result:
+            request = Request(width=side, height=side, batch_size=batch, min_canvas=32)
+            return group.run([Job(handle, vae, conditioning, request)], Progress())[0]
 
         for worker, core in zip(group.status(), (first, second), strict=True):
             pin(worker["pid"], core)
@@ -78,7 +78,7 @@ def measure(folder: Path, side: int, rounds: int) -> None:
         rows.append([name, seconds, statistics.median(gains), f"{min(gains):.2f} to {max(gains):.2f}", busy])
     common.table(["Way", "Seconds", "Speed-up", "Range", "Busy cores"], rows)
 
-    config, steps = handle.config, handle.schedule.steps
+    config, steps = handle.config, handle.grid.steps
     formula = 4 * (job.tokens * config.inner_dim * 2 / 4) * config.num_layers
     gathered = job.tokens * config.hidden_size * 2 / 2
     tiles = count(*job.canvas) * 3 * TILE**2 * 4 / 2

@@ -113,8 +113,8 @@ def load_ours(folder: Path) -> tuple[float, int]:
 
     component = open_transformer(at(folder)).component
     started = time.perf_counter()
-    with CACHE.hold(Needs("", component, list(component.units)), CPU, Progress()):
-        return time.perf_counter() - started, CACHE.held()
+    CACHE.run(Needs("", component, list(component.units)), CPU, Progress(), lambda _: None)
+    return time.perf_counter() - started, CACHE.held()
 
 
 def read_direct(folder: Path, threads: int) -> tuple[float, int]:

@@ -1,42 +1,62 @@
-"""The whole model at its real size, from sparse files of zeros, under a memory cap.
+"""The whole model at its real size on fake CUDA tensors, with times modelled for a GB10. Nothing here is measured.
 
-    python benchmarks/rehearsal.py FOLDER [--cap 20]
-
-It needs 15 GB of disk for the prepared encoder. Run it twice on one folder to see a second start.
+Each operation takes the longer of its arithmetic at the GB10's published ceilings and its memory traffic at 273 GB/s
+(tests/support/fake_cuda/costs.py). The weights are sparse files, which take no disk space.
 """
 
 import argparse
 import os
-import time
-import uuid
+import tempfile
+from collections import Counter
 from pathlib import Path
 
 import common
+import rehearsing
+from rehearsing import STEPS
+
+CASES = {
+    "bf16": {},
+    "bf16, LoRA": {"lora": True},
+    "bf16, edit": {"edit": True},
+    "fp8": {"precision": "fp8"},
+    "fp8, LoRA": {"precision": "fp8", "lora": True},
+    "int8": {"precision": "int8"},
+    "int8, LoRA": {"precision": "int8", "lora": True},
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--cap", type=float, default=20, help="H3_KILN_MEMORY_GB")
-    args = parser.parse_args()
-    os.environ.update(H3_KILN_MEMORY_GB=str(args.cap), H3_KILN_CACHE_DIR=str(args.folder / "cache"))
-    import full_size
-    from running import make
-
-    model = args.folder / "full-size"
-    if not model.exists():
-        full_size.write(model)
-    base, started = common.memory("VmRSS"), time.perf_counter()
-    # A prompt never seen before, or the encoder would not run.
-    result = make(model, f"a red circle {uuid.uuid4()}", encoder="nf4", width=128, height=128)
-    seconds = time.perf_counter() - started
-    print(common.hardware())
+    parser.add_argument("--layers", type=int, default=50)
+    parser.add_argument("--side", type=int, default=2048)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--profile", action="store_true", help="also list each case's kernels")
+    args, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["H3_KILN_CACHE_DIR"] = name
+        folder = rehearsing.write(Path(name, "released"), args.layers)
+        for case in args.cases:
+            report = rehearsing.rehearse(folder, width=args.side, height=args.side, **CASES[case])
+            groups = ["encoding"], ["encoding pictures"], ["sampling", STEPS], ["decoding"]
+            seconds = [float(report.total("seconds", *group)) for group in groups]
+            work = report.total("operations", "sampling", STEPS) / 1e12
+            rows.append(
+                [case, *seconds, sum(seconds), round(work), report.tallies[STEPS].peak / 1e9, len(report.faults)]
+            )
+            if args.profile:
+                kernels = sum(
+                    (tally.kernels for stage, tally in report.tallies.items() if stage in sum(groups, [])), Counter()
+                )
+                print(
+                    case,
+                    report.kernels,
+                    ", ".join(f"{name} {time:.2f}" for name, time in kernels.most_common(14)),
+                    flush=True,
+                )
+    print(f"Modelled seconds on a GB10, {args.layers} blocks at {args.side}x{args.side}")
     common.table(
-        ["stage", "seconds", "peak GB", "predicted GB"],
-        [(s.name, s.seconds, s.peak_bytes / 1e9, s.predicted_bytes / 1e9) for s in result.stages],
+        ["case", "prompt", "references", "sampling", "decoding", "picture", "TFLOP", "peak GB", "faults"], rows
     )
-    print(f"{common.size_of(model) / 1e9:.1f} GB of files, cap {args.cap} GB, {seconds:.0f} s in all")
-    print(f"Python and the libraries took {base / 1e9:.2f} GB before the first stage")
 
 
 if __name__ == "__main__":

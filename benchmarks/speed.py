@@ -88,12 +88,12 @@ def run_ours(folder: Path, side: int, repeats: int, kernels: str) -> dict[str, A
     from running import make
 
     from h3_kiln.memory.disk_cache import ENCODINGS
-    from h3_kiln.memory.encoding_cache import ENCODING_CACHE
+    from h3_kiln.memory.encoding_cache import IN_MEMORY
     from h3_kiln.memory.weight_cache import CACHE
 
     base, stages = common.memory("VmRSS"), {}
     for _ in range(repeats):
-        ENCODING_CACHE.clear()  # stock encodes every time
+        IN_MEMORY.clear()  # stock encodes every time
         shutil.rmtree(ENCODINGS.folder, ignore_errors=True)
         result = make(folder, PROMPT, encoder="nf4", width=side, height=side, kernels=kernels)
         # Whatever stays beside the weights, such as the compiler, counts too.

@@ -9,13 +9,15 @@ from typing import Any
 
 from .. import libraries
 from ..errors import KilnError
+from ..loaders.comfyui import model_folders
 from ..loaders.component import Component
-from ..loaders.find import SAFETENSORS, SINGLE_FILE_FOLDERS, Location, ModelFolders
+from ..loaders.find import SAFETENSORS, Location
 from ..loaders.handles import EncoderHandle, TransformerHandle, VaeHandle
 from ..loaders.lora.adapter import Lora, with_lora
 from ..loaders.open import open_encoder, open_transformer, open_vae
 from ..loaders.safetensors.header import File, read_header
-from .wire import Plain
+
+Plain = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parent.parent
 LIBRARIES = ("torch", "diffusers", "transformers")
@@ -88,16 +90,14 @@ def describe(model: EncoderHandle | TransformerHandle | VaeHandle | Lora) -> Pla
 def _locate(plain: Plain) -> Location:
     """In the worker's own models folder if one is set, else at the same path, else by name as ComfyUI would."""
     kind, name, path = plain["kind"], plain["name"], Path(plain["path"])
-    around = ROOT.parent.parent if ROOT.parent.name == "custom_nodes" else None
-    comfyui = next((Path(place) for place in (plain["comfyui"], around) if place and os.path.isdir(place)), None)
+    comfyui = Path(plain["comfyui"]) if os.path.isdir(plain["comfyui"] or "") else None
     chosen = os.environ.get(MODELS)
     if not chosen and path.exists():
         return Location(name, path, comfyui)
-    models = Path(chosen).expanduser() if chosen else around and around / "models"
-    folders = {folder: [models / folder] for folder in ("diffusers", *SINGLE_FILE_FOLDERS.values())} if models else {}
+    folders = model_folders(Path(chosen).expanduser() if chosen else None)
     for candidate in (name, path.name):
         try:
-            return Location(name, ModelFolders(folders, comfyui).find(kind, candidate).path, comfyui)
+            return Location(name, folders.find(kind, candidate).path, comfyui or folders.comfyui)
         except KilnError:
             continue
     raise KilnError(

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from .. import settings
-from .options import ClusterError
+from ..errors import ClusterError
 
 HERE = Path(__file__).resolve().parent
 LEAVE_SECONDS = 5
@@ -30,7 +30,8 @@ def require_ray() -> None:
         raise ClusterError("Several workers need Linux or macOS. On Windows, run under WSL, or without a cluster.")
     if not importlib.util.find_spec("ray"):
         raise ClusterError(
-            f'Several workers need Ray, which is not installed. Run `"{sys.executable}" -m pip install ray`, or '
+            f'Several workers need Ray, which is not installed. Run `"{sys.executable}" -m pip install '
+            '"ray>=2.61,<2.62"`, or '
             "install H3 Kiln with its cluster extra."
         )
 

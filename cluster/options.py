@@ -1,6 +1,5 @@
 """What a user may ask of a cluster. This needs no heavy library."""
 
-import math
 import os
 import re
 
@@ -8,12 +7,7 @@ from ..errors import KilnError
 
 MODES = ("auto", "split", "spread")
 MAX_WORKERS = 64
-DEFAULT_TIMEOUT = 180.0
 _ADDRESS = re.compile(r"auto|(?:[A-Za-z0-9][A-Za-z0-9.-]{0,252}|\[[0-9A-Fa-f:]{2,45}\]):([0-9]{1,5})")
-
-
-class ClusterError(KilnError):
-    """The workers could not be started, or one died or hung. The request itself may be sound."""
 
 
 def check(workers: object, address: object, mode: object) -> None:
@@ -39,15 +33,3 @@ def check_allowed(address: str | None) -> None:
             "prompts and can run code on this machine. If it is yours, start ComfyUI with that address in "
             "H3_KILN_CLUSTER, or set address to auto."
         )
-
-
-def timeout() -> float:
-    """Seconds without progress after which a worker counts as hung."""
-    text = os.environ.get("H3_KILN_CLUSTER_TIMEOUT", "").strip()
-    try:
-        seconds = float(text or DEFAULT_TIMEOUT)
-    except ValueError:
-        seconds = math.nan
-    if not 1 <= seconds < math.inf:
-        raise KilnError(f"H3_KILN_CLUSTER_TIMEOUT is {text!r}. Set it to a number of seconds, 1 or more, or unset it.")
-    return seconds

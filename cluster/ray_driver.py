@@ -60,6 +60,8 @@ class Actor:
 
 
 def _start_here(gpus: int, folder: str) -> None:
+    if not all(hasattr(ray._private.node.Node, name) for name in ("start_api_server", "start_log_monitor")):
+        raise Refusal(f"Ray {ray.__version__} cannot be kept from contacting other hosts. Install ray>=2.61,<2.62.")
     # With usage reporting and the dashboard off, this process of Ray's still asks three clouds' metadata services
     # where it runs. No option stops that, and nothing here needs the process.
     ray._private.node.Node.start_api_server = lambda *_, **__: None

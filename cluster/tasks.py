@@ -5,7 +5,7 @@ import datetime
 import functools
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import psutil
 import torch
@@ -15,23 +15,17 @@ from .. import settings
 from ..engine.kernels.kernel_set import KernelSet
 from ..engine.progress import Progress
 from ..memory import budget
+from ..memory.stage_stats import STAGE_STATS
 from ..memory.weight_cache import CACHE
-from ..pipeline import forecast, stages
-from ..pipeline.encoding import Encoding
-from ..pipeline.job import Job, Outline
-from ..pipeline.request import Request
+from ..pipeline import forecast, needs, sampling, vae_stages
+from ..pipeline.encoding import Passage, embed
 from . import consistency, wire
+from .consistency import Plain
 from .peers import Peers
 from .ulysses import SplitBlocks
-from .wire import Plain
 
-# A worker may wait long for another to load. Hangs are found by the group, which can tell whose they are.
+# A worker may wait long for another to load. Hangs are found by the worker pool, which can tell whose they are.
 COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
-
-
-class Quiet(Progress):
-    def warn(self, text: str) -> None:
-        """It has been given already."""
 
 
 class Tasks:
@@ -81,41 +75,28 @@ class Tasks:
     def status(self, progress: Progress) -> Plain:
         return {"models": CACHE.describe(), "memory_cap_bytes": settings.memory_cap(), "sent_bytes": self.peers.sent}
 
-    def encode(
-        self, progress: Progress, encoder: Plain, prompt: str, pictures: Sequence[Plain], soft_start: bool
-    ) -> Plain:
-        encoding = Encoding(consistency.reopen(encoder), prompt, [*map(wire.to_picture, pictures)], soft_start, Quiet())
-        encoding.progress = progress
-        return wire.from_conditioning(encoding(self.device))
+    def embed(self, progress: Progress, encoder: Plain, passage: Plain) -> Plain:
+        return {"embeddings": embed(consistency.reopen(encoder), Passage(**passage), self.device, progress)}
 
-    def _job(self, job: Plain, outline: Outline) -> Job:
-        transformer, vae = consistency.reopen(job["transformer"]), consistency.reopen(job["vae"])
-        return Job(transformer, vae, outline, Request(**job["request"]), self.device)
-
-    def check(self, progress: Progress, job: Plain, outline: Plain) -> Plain:
-        self._job(job, wire.to_outline(outline)).check()
+    def check(self, progress: Progress, job: Plain) -> Plain:
+        needs.check(wire.to_job(job), self.device)
         return {}
 
-    def choose(self, progress: Progress, job: Plain, outline: Plain) -> Plain:
-        opened = self._job(job, wire.to_outline(outline))
-        kernels = stages.kernels_for(opened, progress)
-        progress.inform(f"One picture on one worker: {forecast.describe(opened, kernels)}")
+    def choose(self, progress: Progress, job: Plain) -> Plain:
+        opened = wire.to_job(job)
+        kernels = sampling.kernels_for(opened, self.device, progress)
+        progress.inform(f"One picture on one worker: {forecast.describe(opened, kernels, self.device)}")
         return {"kernels": kernels and dataclasses.asdict(kernels)}
 
-    def picture(
-        self, progress: Progress, job: Plain, conditioning: Plain, kernels: Plain | None, split: bool = False
-    ) -> Plain:
-        read = wire.to_conditioning(conditioning)
-        opened = self._job(job, Outline.of(read))
+    def picture(self, progress: Progress, job: Plain, kernels: Plain | None, split: bool) -> Plain:
+        opened, device = wire.to_job(job), self.device
         # Another worker's choice, checked on this one's device.
-        chosen = stages.kernels_for(opened, progress, KernelSet(**kernels).describe() if kernels else None)
+        chosen = sampling.kernels_for(opened, device, progress, KernelSet(**kernels).describe() if kernels else None)
         runner = (
             functools.partial(SplitBlocks, opened.transformer.config, chosen, self.peers) if split and chosen else None
         )
-        latents = stages.sample(opened, read, chosen, progress, runner)
-        share = self.peers.share if split else None
-        pixels = stages.decode(
-            opened.vae, latents, opened.size, opened.decoding(), chosen, self.device, progress, share
-        )
-        stats = [dataclasses.asdict(stage) for stage in stages.finish(opened, pixels, latents, chosen).stages]
-        return {} if split and self.peers.rank else {"pixels": pixels, "latents": latents, "stages": stats}
+        latents = sampling.sample(opened, chosen, device, progress, runner)
+        stage, share = needs.of_decoding(opened, device), self.peers.share if split else None
+        pixels = vae_stages.decode(opened.vae, latents, opened.size, stage, chosen, device, progress, share)
+        stages = [*map(vars, STAGE_STATS.close_run({}))]
+        return {} if split and self.peers.rank else {"pixels": pixels, "latents": latents, "stages": stages}

@@ -3,19 +3,17 @@
 ComfyUI imports the pack under a name made from its path, so a pickle of one of our classes means nothing to a worker.
 """
 
-import dataclasses
 import io
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ..engine.conditioning import Conditioning, EncoderIdentity, Reference, Segment
-from ..engine.pictures.references import Picture
-from ..pipeline.job import Outline
-
-Plain = dict[str, Any]
+from ..engine.conditioning import Conditioning, EncoderIdentity, Outline, Reference, Segment
+from ..pipeline.job import Job
+from ..pipeline.request import Request
+from . import consistency
+from .consistency import Plain
 
 
 def dumps(message: Plain) -> bytes:
@@ -29,10 +27,6 @@ def loads(data: bytes) -> Plain:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def _fields(value: Any) -> Plain:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-
-
 def from_image(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")))
 
@@ -41,27 +35,23 @@ def to_image(pixels: torch.Tensor) -> Image.Image:
     return Image.fromarray(pixels.numpy())
 
 
-def from_picture(picture: Picture) -> Plain:
-    return _fields(picture) | {"image": from_image(picture.image)}
+def from_job(job: Job, seed: int) -> Plain:
+    """One picture of the job."""
+    models = {"transformer": consistency.describe(job.transformer), "vae": consistency.describe(job.vae)}
+    conditioning = dict(vars(job.conditioning), encoder=vars(job.outline.encoder))
+    if isinstance(job.conditioning, Conditioning):
+        conditioning |= {name: [*map(vars, conditioning[name])] for name in ("segments", "references")}
+    return models | {"conditioning": conditioning, "request": job.request.single(seed).settings}
 
 
-def to_picture(plain: Plain) -> Picture:
-    return dataclasses.replace(Picture(**plain), image=to_image(plain["image"]))
-
-
-def from_conditioning(conditioning: Conditioning) -> Plain:
-    return {
-        "segments": [_fields(segment) for segment in conditioning.segments],
-        "references": [_fields(reference) for reference in conditioning.references],
-        "encoder": _fields(conditioning.encoder),
-    }
-
-
-def to_conditioning(plain: Plain) -> Conditioning:
-    segments = tuple(Segment(**segment) for segment in plain["segments"])
-    references = tuple(Reference(**reference) for reference in plain["references"])
-    return Conditioning(segments, references, EncoderIdentity(**plain["encoder"]))
-
-
-def to_outline(plain: Plain) -> Outline:
-    return dataclasses.replace(Outline(**plain), encoder=EncoderIdentity(**plain["encoder"]))
+def to_job(plain: Plain) -> Job:
+    """With this host's own copies of the models."""
+    given, encoder = plain["conditioning"], EncoderIdentity(**plain["conditioning"]["encoder"])
+    conditioning: Conditioning | Outline
+    if "segments" in given:
+        segments = tuple(Segment(**segment) for segment in given["segments"])
+        conditioning = Conditioning(segments, tuple(Reference(**each) for each in given["references"]), encoder)
+    else:
+        conditioning = Outline(**given | {"encoder": encoder})
+    transformer, vae = consistency.reopen(plain["transformer"]), consistency.reopen(plain["vae"])
+    return Job(transformer, vae, conditioning, Request(**plain["request"]))

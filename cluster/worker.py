@@ -13,9 +13,9 @@ from PIL import Image
 from ..engine.progress import Progress, log
 from ..errors import KilnError
 from . import wire
+from .consistency import Plain
 from .peers import PeerLost, PeerStopped
 from .tasks import Tasks
-from .wire import Plain
 
 REPORT_SECONDS = 0.25
 
@@ -25,7 +25,7 @@ class Cancelled(Exception):
 
 
 class _Recorder(Progress):
-    """Keeps the calls that it gets, for the group to repeat on the user's `Progress`."""
+    """Keeps the calls that it gets, for the worker pool to repeat on the user's `Progress`."""
 
     def __init__(self, wants_preview: bool = False) -> None:
         self.wants_preview, self.cancelled, self.ticks = wants_preview, False, 0
@@ -87,7 +87,7 @@ class Worker(logging.Handler):
                 result = getattr(self._tasks, name)(recorder, **arguments)
             return {"result": result}
         except KilnError as error:
-            return {"refused": (type(error).__name__, str(error))}
+            return {"refused": (error.code, str(error), error.field)}
         except (Cancelled, PeerStopped, PeerLost) as error:
             return {"stopped": str(error)}
         except Exception as error:  # such as a CUDA fault, after which the process cannot be trusted

@@ -1,4 +1,4 @@
-"""Running workers, as the group sees them: tasks go out, and progress, results and losses come back."""
+"""Running workers, as the executor sees them: tasks go out, and progress, results and losses come back."""
 
 import collections
 import contextlib
@@ -10,19 +10,19 @@ from dataclasses import dataclass
 
 import torch
 
+from .. import settings
 from ..engine.progress import Progress, log
-from ..errors import KilnError, NoRoomError, NotFiniteError
-from . import consistency, options, wire
+from ..errors import ClusterError, KilnError
+from . import consistency, wire
+from .consistency import Plain
 from .driver_process import DriverProcess
-from .options import ClusterError
-from .wire import Plain
 
 STARTING = "starting the workers"
 START_SECONDS = 300
 TICK_SECONDS = 0.1
 SILENT_SECONDS = 2  # a sound worker answers four times a second
 SHARED_SETTINGS = ("H3_KILN_MEMORY_GB", "H3_KILN_KERNELS")  # for a host that has no value of its own
-_ERRORS = {kind.__name__: kind for kind in (NoRoomError, NotFiniteError)}
+_ERRORS = {kind.code: kind for kind in KilnError.__subclasses__()}
 Update = tuple[str, int, int]
 
 
@@ -261,8 +261,8 @@ class WorkerPool:
                 answer["waiting"],
             )
         if "refused" in answer:
-            kind, text = answer["refused"]
-            raise _ERRORS.get(kind, KilnError)(f"On {member}: {text}")
+            code, text, field = answer["refused"]
+            raise _ERRORS.get(code, KilnError)(f"On {member}: {text}", field)
         if "failed" in answer:
             self._lose(member, f"failed ({answer['failed']})")
         elif "result" in answer or "stopped" in answer:
@@ -272,7 +272,7 @@ class WorkerPool:
             self.driver.send((member.rank, wire.dumps({"number": assignment.number})))
 
     def _find_hung(self) -> None:
-        limit = START_SECONDS if self._starting else options.timeout()
+        limit = START_SECONDS if self._starting else settings.cluster_timeout()
         # Only time spent listening counts: this process may itself have been suspended.
         before, self._listened = self._listened, time.monotonic()
         self._clock += min(self._listened - before, 1.0)

@@ -34,6 +34,20 @@ class EncoderIdentity:
     width: int
 
 
+@dataclass(frozen=True)
+class Outline:
+    """The shape of a conditioning, known before any weights are read."""
+
+    encoder: EncoderIdentity
+    tokens: int
+    references: tuple[tuple[int, int], ...] = ()  # (width, height) of those that the VAE sees
+    first_picture: tuple[int, int] | None = None
+
+    @property
+    def outline(self) -> "Outline":
+        return self
+
+
 @dataclass(frozen=True, eq=False)
 class Conditioning:
     segments: tuple[Segment, ...]  # a step reads those that cover it, one after the other
@@ -43,6 +57,11 @@ class Conditioning:
     @property
     def tokens(self) -> int:
         return sum(len(segment.tags) for segment in self.segments)
+
+    @property
+    def outline(self) -> Outline:
+        sizes = tuple((r.pixels.shape[1], r.pixels.shape[0]) for r in self.latent_references)
+        return Outline(self.encoder, self.tokens, sizes, self.references[0].size if self.references else None)
 
     @property
     def latent_references(self) -> list[Reference]:

@@ -21,12 +21,12 @@ class Call(torch.nn.Module):
         return self.function(*args, **kwargs)
 
 
-def twin(module: torch.nn.Module) -> torch.nn.Module:
+def shallow_copy(module: torch.nn.Module) -> torch.nn.Module:
     """A copy with its own submodules, parameter slots and hooks, in a tenth of the time that deepcopy takes."""
     other = copy.copy(module)
     for name, value in vars(module).items():
         if name == "_modules":
-            vars(other)[name] = {key: child if child is None else twin(child) for key, child in value.items()}
+            vars(other)[name] = {key: child if child is None else shallow_copy(child) for key, child in value.items()}
         elif type(value) in (dict, collections.OrderedDict, set):
             vars(other)[name] = value.copy()
     return other

@@ -1,12 +1,15 @@
 import logging
+from collections.abc import Callable
+from typing import Any
 
 from PIL import Image
 
 log = logging.getLogger("h3_kiln")
+_FORWARDED = ("wants_preview", "update", "preview", "inform", "warn")
 
 
 class Progress:
-    """How the work reports to whoever asked for it. To cancel, raise from `update`."""
+    """Receives the work's reports. To cancel, raise from `update`."""
 
     wants_preview = False
 
@@ -22,3 +25,9 @@ class Progress:
     def warn(self, text: str) -> None:
         """Something that the user must see although the work goes on."""
         log.warning("H3 Kiln: %s", text)
+
+    def replacing(self, **methods: Callable[..., Any]) -> "Progress":
+        """A `Progress` that calls these functions in place of the methods of their names, and otherwise this one."""
+        other = Progress()
+        vars(other).update({name: getattr(self, name) for name in _FORWARDED}, **methods)
+        return other

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -21,8 +21,7 @@ class Weights(Protocol):
 class Matrix(Protocol):
     """A linear layer's weight, [out, in], in any storage format."""
 
-    @property
-    def format(self) -> str: ...
+    format: ClassVar[str]
 
     def dense(self) -> torch.Tensor:
         """The plain bf16 matrix."""
@@ -31,7 +30,7 @@ class Matrix(Protocol):
 @dataclass(frozen=True)
 class Dense:
     weight: torch.Tensor
-    format: str = "bf16"
+    format: ClassVar[str] = "bf16"
 
     def dense(self) -> torch.Tensor:
         return self.weight
@@ -44,6 +43,9 @@ class Branch:
     down: torch.Tensor
     up: torch.Tensor
     scale: float
+
+    def float(self) -> "Branch":
+        return Branch(self.down.float(), self.up.float(), self.scale)
 
 
 # By the part of a block that they change: q, k, v, out, value, gate or down.
@@ -68,7 +70,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Stem:
-    """The transformer's small ends."""
+    """The transformer's input and output layers."""
 
     proj_in: tuple[torch.Tensor, torch.Tensor]  # weight and bias, fp32
     context: tuple[torch.Tensor, torch.Tensor]
@@ -88,10 +90,15 @@ class Tables:
     blocks: torch.Tensor  # [layers, steps, use, modality, (shift, scale, gate) x 2, hidden]
     final: torch.Tensor  # [steps, use, (shift, scale), hidden]
 
+    def at(self, step: int, edit: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each block's modulation, [layers, kinds, 6, hidden], and the last norm's."""
+        uses = slice(1, 3) if edit else slice(0, 1)
+        return self.blocks[:, step, uses].flatten(1, 2), self.final[step, uses.start]
+
 
 @dataclass(frozen=True)
 class TransformerConfig:
-    """Named as in diffusers. The units are "stem", "tables", "refiner.N" and "block.N"."""
+    """Named as in diffusers. The units are "stem", "refiner.N" and "block.N"."""
 
     hidden_size: int
     num_attention_heads: int
@@ -113,9 +120,30 @@ class TransformerConfig:
         return self.num_attention_heads * self.attention_head_dim
 
     @property
+    def matrix_shapes(self) -> list[tuple[int, int]]:
+        """Of a block's qkv, out, up and down."""
+        hidden, inner, ffn = self.hidden_size, self.inner_dim, self.ffn_dim
+        return [(3 * inner, hidden), (hidden, inner), (2 * ffn, hidden), (hidden, ffn)]
+
+    @property
+    def part_shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the parts that take LoRAs."""
+        hidden, inner, ffn = self.hidden_size, self.inner_dim, self.ffn_dim
+        attention = dict.fromkeys("qkv", (inner, hidden)) | {"out": (hidden, inner)}
+        return attention | {"value": (ffn, hidden), "gate": (ffn, hidden), "down": (hidden, ffn)}
+
+    def whole_patches(self, size: tuple[int, int]) -> tuple[int, int]:
+        """A latent's (height, width) without the rim that fills no patch."""
+        _, high, wide = self.patch_size
+        return size[0] // high * high, size[1] // wide * wide
+
+    @property
     def refiner_units(self) -> list[str]:
         return [f"refiner.{i}" for i in range(self.num_refiner_layers)]
 
     @property
     def block_units(self) -> list[str]:
         return [f"block.{i}" for i in range(self.num_layers)]
+
+
+RELEASED = TransformerConfig(5376, 56, 128, 14336, num_layers=50, num_refiner_layers=2, in_channels=24, text_dim=5120)

@@ -18,7 +18,7 @@ Tick = Callable[[], None]
 @dataclass(frozen=True)
 class Unit:
     nbytes: int
-    # A slow read calls the tick often, so that Cancel is heard.
+    # A slow read calls the tick often, so that it can be cancelled.
     read: Callable[[torch.device, Tick], Tensors]
     # Wraps the tensors in what the engine takes. It copies nothing.
     assemble: Callable[[Tensors], Any] = dict
@@ -43,7 +43,7 @@ def digest(*parts: object) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Component:
-    kind: str  # encoder, transformer, vae or lora
+    kind: str  # encoder, transformer, adaln, vae or lora
     model: str  # as the user named it
     precision: str  # never "auto"
     files: tuple[File, ...] = field(repr=False)  # all that the units depend on, configs too
@@ -53,6 +53,15 @@ class Component:
     @cached_property
     def key(self) -> str:
         return digest(self.kind, self.precision, self.options, sorted({file.identity for file in self.files}))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(unit.nbytes for unit in self.units.values())
+
+    def outdated_by(self, other: "Component") -> bool:
+        """Whether `other` was opened from a later version of one of this one's files."""
+        theirs = {file.identity[0]: file.identity for file in other.files}
+        return any(theirs.get(file.identity[0], file.identity) != file.identity for file in self.files)
 
     @property
     def label(self) -> str:

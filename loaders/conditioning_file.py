@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save as serialise
 
+from .. import files
 from ..engine.conditioning import USES, Conditioning, EncoderIdentity, Reference, Segment
 from ..engine.pictures.references import MAX_PICTURES, MIN_SIDE
 from ..engine.weights import Tensors
@@ -33,15 +32,11 @@ def save(conditioning: Conditioning, path: Path) -> None:
         "segments": [{"start": segment.start, "stop": segment.stop} for segment in conditioning.segments],
         "references": [{"size": reference.size, "use": reference.use} for reference in conditioning.references],
     }
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    data = serialise({name: tensor.contiguous() for name, tensor in tensors.items()}, {KEY: json.dumps(facts)})
     try:
-        # Not save_file, whose files only their owner can read.
-        draft.write_bytes(serialise({name: t.contiguous() for name, t in tensors.items()}, {KEY: json.dumps(facts)}))
-        os.replace(draft, path)
+        files.write_bytes(path, data)  # not save_file, whose files only their owner can read
     except OSError as error:
         raise KilnError(f"{path} could not be written ({error}). Check the folder's free space and rights.") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> Conditioning:

@@ -26,6 +26,7 @@ from huggingface_hub.utils import build_hf_headers
 from tqdm import tqdm
 
 from ..errors import KilnError
+from . import checksums
 from .find import INDEX, OFFICIAL, SINGLE_FILE_FOLDERS, SUBFOLDERS
 from .single_file.tokenizer import TOKENIZER_FOLDER
 
@@ -231,13 +232,8 @@ def _is_intact(item: Item, path: Path) -> bool:
         digest = hashlib.sha256()
     else:
         digest = hashlib.new("sha1" if len(item.checksum) == 40 else "sha256", b"blob %d\0" % item.size)
-    with path.open("rb") as stream, _bar(item, "Checking") as bar:
-        while chunk := stream.read(2**24):
-            digest.update(chunk)
-            bar.update(len(chunk))
-        if hasattr(os, "posix_fadvise"):  # on unified memory, page cache left behind makes device allocations fail
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return digest.hexdigest() == item.checksum
+    with _bar(item, "Checking") as bar:
+        return checksums.measure(path, digest, bar.update) == item.checksum
 
 
 def _link(blob: Path, name: Path) -> None:

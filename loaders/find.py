@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ class ModelFolders:
     def names(self, kind: str) -> list[str]:
         if kind == "lora":
             return sorted(self._files(kind))
-        folders = sorted(set(self._checkpoints(kind)) - {OFFICIAL, MINIATURE})
+        folders = sorted(set(self._checkpoints()) - {OFFICIAL, MINIATURE})
         return [OFFICIAL, *folders, *sorted(self._files(kind)), MINIATURE]
 
     def find(self, kind: str, name: str) -> Location:
@@ -73,7 +74,7 @@ class ModelFolders:
         from huggingface_hub import constants
 
         repository = OFFICIAL.split("/")[1].casefold()
-        for name, path in sorted(self._checkpoints(kind).items()):
+        for name, path in sorted(self._checkpoints().items()):
             if name.casefold().split("/")[-1] in (repository, f"minimaxai--{repository}", f"minimaxai_{repository}"):
                 yield path
         for hub in (Path(constants.HF_HUB_CACHE), *self.folders.get("diffusers", ())):
@@ -85,24 +86,16 @@ class ModelFolders:
             yield from (path for path in snapshots if (path / SUBFOLDERS[kind]).is_dir())
             yield from snapshots
 
-    def _checkpoints(self, kind: str) -> dict[str, Path]:
+    def _checkpoints(self) -> dict[str, Path]:
         found: dict[str, Path] = {}
         for root in self.folders.get("diffusers", ()):
-            for folder, subfolders, _ in _walk(root):
-                if folder != root and _is_checkpoint(folder, kind):
-                    subfolders.clear()
-                    if (folder / INDEX).exists():
-                        found.setdefault(folder.relative_to(root).as_posix(), folder)
+            names = {name.removesuffix(f"/{INDEX}") for name in _listing(root) if name.endswith(f"/{INDEX}")}
+            found = {name: root / name for name in names} | found
         return found
 
-    def _files(self, kind: str) -> set[str]:
-        return {
-            (folder / name).relative_to(root).as_posix()
-            for root in self.folders.get(SINGLE_FILE_FOLDERS[kind], ())
-            for folder, _, names in _walk(root)
-            for name in names
-            if name.lower().endswith(SAFETENSORS) and not name.startswith(".")
-        }
+    def _files(self, kind: str) -> list[str]:
+        names = (name for root in self.folders.get(SINGLE_FILE_FOLDERS[kind], ()) for name in _listing(root))
+        return [name for name in dict.fromkeys(names) if name.lower().endswith(SAFETENSORS)]
 
     def _offer(self, kind: str) -> str:
         names = [name for name in self.names(kind) if name != OFFICIAL or any(self._candidates(kind, name))]
@@ -140,21 +133,37 @@ def _child(folder: Path, name: str) -> Path | None:
     return folder / matches[0] if len(matches) == 1 else None
 
 
-def _walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+def _modified(folder: str) -> int | None:
+    return os.stat(folder).st_mtime_ns if os.path.isdir(folder) else None
+
+
+_listings: dict[Path, tuple[dict[str, int | None], list[str]]] = {}
+
+
+def _listing(root: Path) -> list[str]:
+    """The files under a model folder. ComfyUI asks several times a prompt, so it is kept until a folder changes."""
+    times, names = _listings.get(root, ({}, []))
+    if times and all(_modified(folder) == when for folder, when in times.items()):
+        return names
+    times, names, settled = {str(root): _modified(str(root))}, [], time.time_ns() - 2 * 10**9
     for name, subfolders, files in os.walk(root, followlinks=True):
-        folder = Path(name)
-        depth = len(folder.relative_to(root).parts)
-        looped = any(os.path.samefile(folder, above) for above in folder.parents[:depth])
-        subfolders[:] = [] if looped or depth >= MAX_DEPTH else sorted(s for s in subfolders if not s.startswith("."))
-        if not looped:
-            yield folder, subfolders, files
+        parts = Path(name).relative_to(root).parts
+        looped = any(os.path.samefile(name, above) for above in Path(name).parents[: len(parts)])
+        deeper = not looped and len(parts) < MAX_DEPTH and not (parts and INDEX in files)
+        subfolders[:] = [subfolder for subfolder in subfolders if deeper and not subfolder.startswith(".")]
+        times[name] = _modified(name)
+        names += ["/".join((*parts, file)) for file in files if not looped and not file.startswith(".")]
+    names.sort()
+    # A folder that has only just changed could change again within the same tick of its file system's clock.
+    _listings[root] = (times, names) if all((when or 0) < settled for when in times.values()) else ({}, [])
+    return names
 
 
-def fingerprint(location: Location, kind: str) -> tuple[tuple[str, int, int], ...]:
+def fingerprint(location: Location, kind: str) -> tuple[tuple[str, int, int, int], ...]:
     """Changes when any file that the loader may read does."""
     paths = [location.path]
     if location.path.is_dir():
         folders = (SUBFOLDERS[kind], "transformer", "vae", "tokenizer", "processor", "scheduler")
         paths = [location.path / INDEX, *(path for name in folders for path in (location.path / name).glob("*"))]
     found = {str(path): path.stat() for path in paths if path.exists()}
-    return tuple(sorted((path, stat.st_size, stat.st_mtime_ns) for path, stat in found.items()))
+    return tuple(sorted((path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in found.items()))

@@ -1,12 +1,13 @@
 """What a loader returns: a model's checked description, with no weights in it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..engine.conditioning import EncoderIdentity
 from ..engine.pictures.references import EdgeLimits
-from ..engine.schedule import Schedule
+from ..engine.schedule import Grid
 from ..engine.weights import Branches, TransformerConfig, Weights
 from .component import Component
 from .find import Location
@@ -47,7 +48,8 @@ class TransformerHandle:
     location: Location
     component: Component
     config: TransformerConfig = field(repr=False)
-    schedule: Schedule = field(repr=False)
+    grid: Grid = field(repr=False)
+    adaln: Component = field(repr=False)  # its one unit is "tables"; every precision shares it
     adapters: tuple[Adapter, ...] = ()
 
 
@@ -58,3 +60,16 @@ class VaeHandle:
     location: Location
     component: Component
     config: Mapping[str, Any] = field(repr=False)  # AutoencoderKLMiniMaxH3Image's, with the defaults filled in
+
+    @property
+    def ratio(self) -> int:
+        """Pixels to a latent pixel, along a side."""
+        return math.prod(self.config["spatial_downsample_factors"])
+
+
+@dataclass(frozen=True)
+class Handles:
+    encoder: EncoderHandle
+    transformer: TransformerHandle
+    vae: VaeHandle
+    warnings: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .handles import EncoderHandle, TransformerHandle, VaeHandle
 
 ENCODER_PRECISIONS = ("auto", "nf4", "bf16")
+QKV_ORDERS = ("auto", "stacked", "interleaved")  # of a LoRA
 TRANSFORMER_PRECISIONS = ("auto", "bf16", "int8", "fp8", "nvfp4")
 
 

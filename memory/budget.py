@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -97,6 +98,20 @@ def budget(device: torch.device, on_device: int = 0, in_ram: int = 0, promised: 
     else:
         room, apart = readings.device_available + on_device - promised - DEVICE_RESERVE, max(ram, 0)
     return Budget(max(room if cap is None else min(room, cap), 0), apart, cap)
+
+
+def reclaim_page_cache(nbytes: int, device: torch.device) -> None:
+    """CUDA can fail to allocate unified memory that page cache fills. Touching that much makes Linux drop the cache."""
+    readings = read_memory(device)
+    nbytes = min(nbytes, readings.ram_available - ram_reserve(readings))
+    if device.type == "cuda" and is_unified(device) and nbytes > psutil.virtual_memory().free:
+        with contextlib.suppress(OSError):
+            mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE).close()
+
+
+def pool_name(device: torch.device) -> str:
+    """The same in every process that draws on this device's memory."""
+    return "host" if is_unified(device) else str(torch.cuda.get_device_properties(device).uuid)
 
 
 def release_unused(device: torch.device, collect: bool = False) -> None:

@@ -1,21 +1,21 @@
 """Tensors that are slow to make, kept on disk. Whatever goes wrong here costs only the time to make them again."""
 
 import contextlib
+import functools
+import hashlib
 import json
 import os
 import platform
 import shutil
-import time
-import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from .. import libraries, settings
+from .. import files, libraries, settings
 from ..engine.progress import log
 from ..engine.weights import Tensors
 from ..errors import KilnError
@@ -23,9 +23,9 @@ from ..loaders.component import digest
 from ..loaders.safetensors.header import read_header
 from ..loaders.safetensors.reader import read
 
-FORMAT = 1
+FORMAT = 2  # entries of format 1 may come from a race between CUDA streams, or from a replaced attention function
 KEEP_FREE = 2 * 10**9
-ABANDONED_SECONDS = 3600
+CHECKSUM_WIDTH = 1021  # a prime, so that moved blocks do not keep their columns
 _LIBRARIES = ("torch", "diffusers", "transformers", "bitsandbytes")
 
 
@@ -41,15 +41,23 @@ def key_for(device: torch.device, *parts: object) -> str:
     return digest(FORMAT, device.type, hardware, [libraries.version(name) for name in _LIBRARIES], *parts)
 
 
-def _checksums(tensors: Tensors) -> dict[str, list[object]]:
-    """Wrapping sums of 64-bit words. They run on the device at memory speed, where a hash would trail the disk."""
-    sums: dict[str, list[object]] = {}
-    for name, tensor in tensors.items():
+def _checksum(tensors: Tensors) -> str:
+    """A hash of each tensor's row and column sums as a matrix of 64-bit words, which depend on every word's position.
+
+    The sums run on the device at memory speed, where hashing every byte would be slower than the disk.
+    """
+    total = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
         raw = tensor.reshape(-1).view(torch.uint8)
-        whole = len(raw) // 8 * 8
-        total = int(raw[:whole].view(torch.int64).sum()) if whole else 0
-        sums[name] = [str(tensor.dtype), list(tensor.shape), total, raw[whole:].tolist()]
-    return sums
+        whole = len(raw) // (8 * CHECKSUM_WIDTH) * 8 * CHECKSUM_WIDTH
+        parts = [raw[whole:]]
+        if whole:
+            words = raw[:whole].view(torch.int64).view(-1, CHECKSUM_WIDTH)
+            parts += [words.sum(axis).view(torch.uint8) for axis in (0, 1)]
+        total.update(
+            repr((name, tensor.dtype, tuple(tensor.shape))).encode() + torch.cat(parts).cpu().numpy().tobytes()
+        )
+    return total.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,8 @@ class Store:
 
     name: str
     percent: int  # of H3_KILN_CACHE_GB
+    # By folder and bound: the bytes that may be saved before the folder is measured again.
+    _allowance: dict[tuple[Path, int], int] = field(default_factory=dict)
 
     @property
     def folder(self) -> Path:
@@ -73,8 +83,8 @@ class Store:
         try:
             header = read_header(path)
             tensors = read(header.tensors, device)
-            if json.loads(header.metadata.get("contents", "null")) != [group, item, _checksums(tensors)]:
-                raise KilnError("its checksums do not match")
+            if json.loads(header.metadata.get("contents", "null")) != [group, item, _checksum(tensors)]:
+                raise KilnError("its checksum does not match")
         except ValueError as error:
             log.warning("H3 Kiln: making the damaged cache entry %s again (%s)", path, error)
             with contextlib.suppress(OSError):
@@ -86,28 +96,28 @@ class Store:
 
     def save(self, group: str, item: str, tensors: Tensors) -> None:
         path = self.path(group, item)
-        draft = path.with_name(f"{uuid.uuid4().hex}.draft")
-        contents = json.dumps([group, item, _checksums(tensors)])
-        nbytes = sum(tensor.nbytes for tensor in tensors.values()) + 3 * len(contents)
+        nbytes = sum(tensor.nbytes for tensor in tensors.values()) + 300 * len(tensors)
         try:
             if not self._make_room(group, nbytes):
                 return
             path.parent.mkdir(parents=True, exist_ok=True)
             if shutil.disk_usage(path.parent).free < nbytes + KEEP_FREE:
                 raise OSError("the disk is nearly full")
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft, {"contents": contents})
-            if nbytes > 2**20 and hasattr(os, "posix_fadvise"):
-                with draft.open("rb") as file:  # only written pages can leave the page cache
-                    os.fdatasync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            draft.replace(path)
+            contents = json.dumps([group, item, _checksum(tensors)])
+            with files.atomic_write(path, self.folder) as draft:
+                save_file(
+                    {name: tensor.contiguous() for name, tensor in tensors.items()}, draft, {"contents": contents}
+                )
+                if nbytes > 2**20 and hasattr(os, "posix_fadvise"):
+                    with draft.open("rb") as file:  # only written pages can leave the page cache
+                        os.fdatasync(file.fileno())
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         except (OSError, SafetensorError) as error:
-            _warn_once(self.folder, f"cannot be written ({error}). Set H3_KILN_CACHE_DIR to a folder with room")
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+            why = getattr(error, "strerror", None) or error
+            _warn_once(self.folder, f"cannot be written ({why}). Set H3_KILN_CACHE_DIR to a folder with room")
 
     def through(self, group: str, item: str, device: torch.device, make: Callable[[], Tensors]) -> Tensors:
+        files.remove_abandoned(self.folder)
         tensors = self.load(group, item, device)
         if tensors is None:
             tensors = make()
@@ -116,17 +126,23 @@ class Store:
 
     def _make_room(self, group: str, nbytes: int) -> bool:
         bound = settings.cache_bound() * self.percent // 100
+        if nbytes <= self._allowance.get((self.folder, bound), 0):
+            self._allowance[self.folder, bound] -= nbytes
+            return True
         groups = self.groups()
-        excess = sum(groups.values()) + nbytes - bound
+        # A twentieth is kept free, so that a full cache is not measured for every entry. Measuring again after that
+        # much also notices what other processes have saved.
+        spare, free = bound // 20, bound - sum(groups.values()) - nbytes
         # A group never evicts itself: read in a cycle, it would then lose each item just before it is wanted.
         if groups.pop(group, 0) + nbytes > bound:
             if bound:
                 _warn_once(self.folder, "has reached its bound. Raise H3_KILN_CACHE_GB")
             return False
         for name, size in groups.items():
-            if excess > 0:
+            if free < spare:
                 shutil.rmtree(self.folder / name, ignore_errors=True)
-                excess -= size
+                free += size
+        self._allowance[self.folder, bound] = min(free, spare)
         return True
 
     def groups(self) -> dict[str, int]:
@@ -134,23 +150,14 @@ class Store:
         found = []
         for folder in self.folder.glob("[0-9a-f]" * 32):
             with contextlib.suppress(OSError):  # another process may be evicting it
-                used, size = folder.stat().st_mtime_ns, 0
-                for file in os.scandir(folder):
-                    if file.name.endswith(".draft") and time.time() - file.stat().st_mtime > ABANDONED_SECONDS:
-                        os.unlink(file)
-                    else:
-                        size += file.stat().st_size
-                found.append((used, folder.name, size))
+                size = sum(file.stat().st_size for file in os.scandir(folder))
+                found.append((folder.stat().st_mtime_ns, folder.name, size))
         return {name: size for _, name, size in sorted(found)}
 
 
-_warned: set[Path] = set()
-
-
+@functools.cache
 def _warn_once(folder: Path, problem: str) -> None:
-    if folder not in _warned:
-        _warned.add(folder)
-        log.warning("H3 Kiln: the cache in %s %s for faster starts.", folder, problem)
+    log.warning("H3 Kiln: the cache in %s %s for faster starts.", folder, problem)
 
 
 PREPARED, ENCODINGS = Store("prepared", 97), Store("encodings", 3)

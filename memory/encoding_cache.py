@@ -4,43 +4,24 @@ import hashlib
 from collections.abc import Callable
 
 import torch
+from cachetools import LRUCache
 
 from .. import settings
 from ..engine.weights import Tensors
 from .disk_cache import ENCODINGS
 
-MEMORY_QUOTA = 500 * 10**6
+IN_MEMORY: LRUCache[str, Tensors] = LRUCache(10**12, lambda tensors: sum(t.nbytes for t in tensors.values()))
+QUOTA = 500 * 10**6
 
 
 def content(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
     return tuple(tensor.shape), hashlib.sha256(tensor.contiguous().numpy().data).hexdigest()
 
 
-def _size(tensors: Tensors) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())
-
-
-class EncodingCache:
-    def __init__(self) -> None:
-        self._items: dict[str, Tensors] = {}  # least recently used first
-
-    @property
-    def nbytes(self) -> int:
-        return sum(map(_size, tuple(self._items.values())))
-
-    def clear(self) -> None:
-        self._items.clear()
-
-    def through(self, key: str, make: Callable[[], Tensors]) -> Tensors:
-        """`make` gives tensors on the CPU. Callers must not change them."""
-        tensors = self._items.pop(key, None) or ENCODINGS.through(key, "encoding", torch.device("cpu"), make)
-        self._items[key] = tensors
-        cap = settings.memory_cap()
-        excess = self.nbytes - (MEMORY_QUOTA if cap is None else min(MEMORY_QUOTA, cap // 50))
-        for old in list(self._items):
-            if excess > 0:
-                excess -= _size(self._items.pop(old, {}))
-        return tensors
-
-
-ENCODING_CACHE = EncodingCache()
+def cached_encoding(key: str, make: Callable[[], Tensors]) -> Tensors:
+    """`make` gives tensors on the CPU. Callers hold the weight cache's lock, and must not change the tensors."""
+    tensors = IN_MEMORY[key] = IN_MEMORY.get(key) or ENCODINGS.through(key, "encoding", torch.device("cpu"), make)
+    cap = settings.memory_cap()  # it may change while the process runs, which the cache's own bound cannot
+    while IN_MEMORY.currsize > (QUOTA if cap is None else min(QUOTA, cap // 50)):
+        IN_MEMORY.popitem()
+    return tensors

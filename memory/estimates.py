@@ -6,6 +6,9 @@ from typing import Any
 import torch
 
 from ..engine.blocks import fast_block
+from ..engine.chunks import weight_slices
+from ..engine.formats import FORMATS
+from ..engine.formats.base import decoding_bytes
 from ..engine.kernels.kernel_set import KernelSet
 from ..engine.vae import tiles
 from ..engine.vae.autoencoder import Config, ratio
@@ -36,6 +39,7 @@ def sampling(
         block = _attention_scores(device, config.num_attention_heads, rows)
         block += rows * max(2 * hidden + 16 * inner, 6 * hidden + 8 * ffn, 16 * hidden)
         block += 0 if precision == "bf16" else 2 * hidden * max(2 * ffn, 3 * inner)
+        block += 12 << 24 if precision != "bf16" and device.type == "cuda" else 0  # `Quantised.dense`'s temporaries
     # The sequence, its rotary tables, and the latent with its velocity and noise.
     always = 2 * hidden + 96 * config.rope_freq_dim + 80 * config.in_channels
     ends = rows * 10 * hidden  # the last norm and the fp32 head
@@ -45,8 +49,12 @@ def sampling(
 def encoding(config: Any, tokens: int, patches: Sequence[int], precision: str, device: torch.device) -> int:
     text, vision = config.text_config, config.vision_config
     hidden, inner, ffn = text.hidden_size, text.num_attention_heads * text.head_dim, text.intermediate_size
-    # A quantised matrix is widened on use; on some CPUs bitsandbytes first repacks it through int32.
+    # An nf4 matrix is widened on use; on some CPUs bitsandbytes first repacks it through int32.
     matrix = 0 if precision == "bf16" else hidden * max(ffn, inner) * (2 if device.type == "cuda" else 8)
+    if precision in FORMATS:
+        rows = next(weight_slices((ffn, hidden), device.type)).stop
+        matrix = 2 * rows * max(hidden, ffn * (device.type != "cuda")) + decoding_bytes((hidden, ffn), device.type)
+        matrix += 4 * tokens * ffn
     layer = tokens * (10 * hidden + max(6 * ffn, 16 * inner, 12 * hidden)) + matrix
     pixels = sum(patches) * 3 * vision.temporal_patch_size * vision.patch_size**2
     features = sum(patches) * (1 + len(vision.deepstack_visual_indexes)) * hidden

@@ -33,9 +33,9 @@ class Needs:
     kept: Sequence[str]  # resident throughout
     layers: Sequence[str] = ()  # each may be streamed
     working: int = 0  # on the device
-    ram: int = 0  # pictures and other results in host memory
+    ram: int = 0  # pictures and other results in RAM
     one_pass: bool = False  # streaming then costs no more than loading, so nothing is evicted to avoid it
-    measured: bool = True  # False where it only holds weights around another stage
+    beside: Sequence[Component] = ()  # small components that are resident throughout: AdaLN tables and LoRAs
     advice: Callable[[int], str] = lambda room: ""  # what would fit in that room
 
     def size(self, names: Collection[str]) -> int:
@@ -53,13 +53,22 @@ class Needs:
         for name in (*self.kept, *resident):
             if name not in have:
                 held += units[name].nbytes
-                # Writing it to the disk cache takes a host copy of what is on a GPU.
+                # Writing it to the disk cache takes a copy in RAM of what is on a GPU.
                 copy = units[name].nbytes if units[name].prepared and device.type != "cpu" else 0
                 loading = max(loading, held + max(units[name].scratch, copy))
         return max(loading, held + window + self.working) + (BUFFER_BYTES if streamed or loading else 0)
 
+    def companions(self) -> list["Needs"]:
+        return [Needs(self.stage, component, list(component.units)) for component in self.beside]
+
+    def whole(self, device: torch.device) -> int:
+        """With everything resident."""
+        return self.peak(self.layers, False, device) + sum(component.nbytes for component in self.beside)
+
     def least(self, device: torch.device, have: Collection[str] = ()) -> int:
-        return min(self.peak([], False, device, have), self.peak(self.layers, False, device, have))
+        """With as much streamed as helps."""
+        own = min(self.peak([], False, device, have), self.peak(self.layers, False, device, have))
+        return own + sum(component.nbytes for component in self.beside)
 
     def place(self, room: int, device: torch.device, have: Collection[str] = ()) -> Placement | None:
         """The most layers that fit, favouring those that are there already."""

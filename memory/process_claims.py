@@ -1,4 +1,4 @@
-"""Other H3 Kiln processes on this machine: one lock across checking and loading, and a note of what each holds."""
+"""Other H3 Kiln processes on this machine: a lock around loading, and a record of the memory that each claims."""
 
 import atexit
 import contextlib
@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,10 +14,13 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
+from .. import files
 from ..engine.progress import log
+from ..errors import BusyError
 
 # Not under TMPDIR or the cache folder, which differ between users and services.
 FOLDER = Path("/tmp" if os.name == "posix" else tempfile.gettempdir()) / "h3-kiln-processes"
+STALLED_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -24,47 +28,62 @@ class Claim:
     pid: int
     started: float
     program: str
-    pool: str  # "host", or a discrete device
+    pool: str  # from `budget.pool_name`
     held: int
     working: int  # promised to the stage now running, and perhaps not yet allocated
+    loading: float = 0  # while it holds the lock: the time of its last progress
+
+    def __str__(self) -> str:
+        return f"H3 Kiln process ({self.program}, pid {self.pid})"
 
 
 def _folder() -> Path:
-    with contextlib.suppress(FileExistsError):
-        FOLDER.mkdir()
-        FOLDER.chmod(0o777)  # every user's processes share the one memory
+    FOLDER.mkdir(exist_ok=True)
+    if FOLDER.is_symlink():
+        raise OSError("it is a link")
+    with contextlib.suppress(PermissionError):  # it is another user's
+        FOLDER.chmod(0o1777)  # as /tmp: all users share the memory, but none can replace another's claim
     return FOLDER
 
 
 @contextlib.contextmanager
-def loading_lock(waiting: Callable[[], None]) -> Iterator[None]:
-    """`waiting` is called while another process has the lock, and may raise to give up."""
+def loading_lock(pool: str, waiting: Callable[[str], None]) -> Iterator[None]:
+    """`waiting` is called with the holder's description while another process has the lock. It may raise to cancel."""
+    seen: Claim | str | None = None
     with contextlib.ExitStack() as stack:
         while True:
             try:
-                stack.enter_context(FileLock(_folder() / "loading.lock", mode=0o666).acquire(timeout=0.25))
+                stack.enter_context(FileLock(_folder() / f"{pool}.lock", mode=0o666).acquire(timeout=0.25))
                 break
             except Timeout:
-                waiting()
+                holder = next((claim for claim in others(pool) if claim.loading), "H3 Kiln process")
+                if holder != seen:
+                    if str(holder) != str(seen):
+                        log.warning("H3 Kiln: waiting for another %s to finish loading.", holder)
+                    seen, deadline = holder, time.monotonic() + STALLED_SECONDS
+                if time.monotonic() > deadline:
+                    raise BusyError(
+                        f"Another {holder} is loading weights and has made no progress in {STALLED_SECONDS} s. "
+                        "Resume it or end it, then run again."
+                    ) from None
+                waiting(f"another {holder}")
             except (OSError, NotImplementedError) as error:
                 log.warning("H3 Kiln: cannot lock %s (%s). Do not load in two processes at once.", FOLDER, error)
                 break
         yield
 
 
-def publish(pool: str, held: int, working: int) -> None:
-    with contextlib.suppress(OSError):  # loading_lock has already said so
-        path = _folder() / f"{os.getpid()}.json"
+def publish(pool: str, held: int, working: int, loading: bool = False) -> None:
+    with contextlib.suppress(OSError):  # loading_lock has already reported it
+        path = _folder() / f"{os.getpid()}-{pool}.json"
         if not held + working:
             path.unlink(missing_ok=True)
             return
         # The program's name only: its arguments may hold a key or a prompt.
-        claim = Claim(os.getpid(), psutil.Process().create_time(), Path(sys.argv[0]).name, pool, held, working)
-        handle, draft = tempfile.mkstemp(dir=FOLDER)
-        with open(handle, "w") as file:
-            json.dump(asdict(claim), file)
-        os.chmod(draft, 0o644)
-        os.replace(draft, path)
+        process = os.getpid(), psutil.Process().create_time(), Path(sys.argv[0]).name
+        with files.atomic_write(path) as draft:
+            draft.write_text(json.dumps(asdict(Claim(*process, pool, held, working, time.time() * loading))))
+            draft.chmod(0o644)
 
 
 def others(pool: str) -> list[Claim]:
@@ -79,4 +98,8 @@ def others(pool: str) -> list[Claim]:
     return claims
 
 
-atexit.register(publish, "", 0, 0)
+@atexit.register
+def _withdraw() -> None:
+    for path in FOLDER.glob(f"{os.getpid()}-*.json"):
+        with contextlib.suppress(OSError):
+            path.unlink()

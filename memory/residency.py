@@ -1,4 +1,4 @@
-"""One component's units: those on the device, those waiting in host memory, and streaming the rest."""
+"""One component's units: those on the device, those staged in RAM, and streaming the rest."""
 
 import threading
 from collections.abc import Generator, Sequence
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from ..engine.devices import selected
 from ..engine.weights import Tensors
 from ..loaders.component import Component, Tick
+from . import transfers
 from .disk_cache import PREPARED, key_for
-
-CPU = torch.device("cpu")
 
 
 class Residency:
@@ -36,15 +36,20 @@ class Residency:
         self.reads += 1
         if not unit.prepared:
             return unit.read(self.device, tick)
+
+        def prepare() -> Tensors:
+            with transfers.on_default_stream(self.device):
+                return unit.read(self.device, tick)
+
         # Saved before it is assembled: on some CPUs bitsandbytes repacks its weights at the first forward pass.
-        return PREPARED.through(self._key, name, self.device, lambda: unit.read(self.device, tick))
+        return PREPARED.through(self._key, name, self.device, prepare)
 
     def load(self, name: str, tick: Tick) -> None:
         self.resident[name] = self.component.units[name].assemble(self._tensors(name, tick))
         self.staged.pop(name, None)
 
     def stage(self, name: str, tick: Tick) -> None:
-        self.staged[name] = {leaf: tensor.to(CPU) for leaf, tensor in self._tensors(name, tick).items()}
+        self.staged[name] = {leaf: transfers.to_ram(tensor) for leaf, tensor in self._tensors(name, tick).items()}
 
     def get(self, name: str) -> Any:
         if name in self.resident:
@@ -88,19 +93,9 @@ class Residency:
         if compute is None:
             return self._tensors(name, tick)
         # A stream of its own lets the copy overlap the block that is running.
-        with torch.cuda.stream(_copy_stream(self.device)):
+        with selected(self.device), torch.cuda.stream(transfers.copy_stream(self.device)):
             tensors = self._tensors(name, tick)
             torch.cuda.current_stream(self.device).synchronize()
         for tensor in tensors.values():
             tensor.record_stream(compute)
         return tensors
-
-
-_copy_streams: dict[torch.device, "torch.cuda.Stream"] = {}
-
-
-def _copy_stream(device: torch.device) -> "torch.cuda.Stream":
-    """Always the same one, since torch keeps freed memory apart for each stream."""
-    if device not in _copy_streams:
-        _copy_streams[device] = torch.cuda.Stream(device)
-    return _copy_streams[device]

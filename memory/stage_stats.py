@@ -23,7 +23,6 @@ class Stage:
 
 def _start(device: torch.device) -> int | None:
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
         return torch.cuda.memory_allocated(device)
     if device.type == "cpu":
         with contextlib.suppress(OSError):
@@ -39,7 +38,8 @@ def _anonymous() -> int:
 
 def _peak(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        # torch's peak statistics belong to the whole process and are not reset. Its cache keeps what a stage took.
+        return torch.cuda.memory_reserved(device)
     # Less the libraries' code, which is paged in on first use and can be dropped at any time.
     highest = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return int(highest) * 1024 - int(psutil.Process().memory_info().shared)

@@ -1,27 +1,30 @@
 """The one cache of weights in this process. It checks before it allocates, and drops before it reads."""
 
 import contextlib
+import dataclasses
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
-from ..engine.progress import Progress
+from ..engine.devices import out_of_memory, running_on
+from ..engine.progress import Progress, log
 from ..errors import NoRoomError
 from . import budget, process_claims
 from .budget import Budget, gigabytes
-from .encoding_cache import ENCODING_CACHE
+from .encoding_cache import IN_MEMORY
 from .placement import Needs, Placement, spread
 from .residency import Residency
 from .stage_stats import STAGE_STATS
 
-# Who gives way first. The encoder is read once a prompt at most, and the transformer six times a picture.
-_USEFULNESS = {"encoder": 0, "transformer": 1, "lora": 2, "vae": 3}
+# The order of eviction. The encoder is read once a prompt at most, and the transformer six times a picture.
+_USEFULNESS = {"encoder": 0, "transformer": 1, "adaln": 2, "lora": 3, "vae": 4}
+T = TypeVar("T")
 
 
 class Host:
-    """The program around the pack, whose own models can give way."""
+    """The program that hosts the pack. Its own models can be unloaded to make room."""
 
     def holds(self, device: torch.device) -> int:
         return 0
@@ -46,10 +49,10 @@ class Cache:
         return sum(entry.size(entry.resident) for entry in self._on(device))
 
     def _in_ram(self) -> int:
-        return sum(entry.size(entry.staged) for entry in self._on(None)) + ENCODING_CACHE.nbytes
+        return sum(entry.size(entry.staged) for entry in self._on(None)) + int(IN_MEMORY.currsize)
 
     def budget(self, device: torch.device) -> Budget:
-        promised = sum(claim.working for claim in process_claims.others(_pool(device)))
+        promised = sum(claim.working for claim in process_claims.others(budget.pool_name(device)))
         return budget.budget(device, self.held(device), self._in_ram(), promised)
 
     def describe(self) -> list[dict[str, Any]]:
@@ -72,13 +75,13 @@ class Cache:
         """The budget less what the stage cannot take: results, and components that are in use beside it."""
         limits = self.budget(device)
         busy = sum(e.size(e.resident) for e in self._on(device) if e.in_use and e.component.key != needs.component.key)
-        results = needs.ram + ENCODING_CACHE.nbytes
+        results = needs.ram + int(IN_MEMORY.currsize)
         if limits.ram is None:
             return limits.device - busy - results, limits
         return (limits.device if limits.cap is None else min(limits.device, limits.cap - results)) - busy, limits
 
     def check(self, needs: Needs, device: torch.device) -> None:
-        """Refuse now a later stage that could not run even if everything else gave way."""
+        """Refuse now a later stage that could not run even if everything else were evicted."""
         room, limits = self._room(needs, device)
         spare = self.host.holds(device)
         room += spare if limits.cap is None else min(spare, limits.cap - limits.device)
@@ -87,29 +90,58 @@ class Cache:
         if least > room or (limits.ram is not None and needs.ram > limits.ram):
             raise _refusal(needs, least, room, limits, device)
 
-    @contextlib.contextmanager
-    def hold(self, needs: Needs, device: torch.device, progress: Progress) -> Iterator[Residency]:
-        """The component's weights, as resident as the budget allows, for the length of one stage."""
-        stage = f"loading the {needs.component.kind}"
-        with self.lock, torch.inference_mode():
-            key = needs.component.key, device
-            known = self._entries.pop(key, None)
-            entry = self._entries[key] = known or Residency(needs.component, device)
-            entry.in_use += 1
+    def run(
+        self, needs: Needs, device: torch.device, progress: Progress, work: Callable[..., T], retry: bool = True
+    ) -> T:
+        """One stage. `work` gets the component's weights, as resident as the budget allows, then those of `beside`.
+
+        If an allocation fails although the budget had room, memory is freed and the stage is run once more.
+        """
+        with self.lock, running_on(device):
             try:
-                with process_claims.loading_lock(lambda: progress.update("waiting for another H3 Kiln process", 0, 1)):
-                    placement, staged = self._arrange(needs, entry)
-                    self._load(needs, entry, placement, staged, stage, progress)
-                    self._publish(device, placement.peak - needs.size([*needs.kept, *placement.resident]) + needs.ram)
-                entry.prefetch = placement.prefetch
-                measuring = STAGE_STATS.stage(
-                    needs.stage, device, self.held(device), self._predict(needs, entry, placement)
-                )
-                with measuring if needs.measured else contextlib.nullcontext():
-                    yield entry
+                with contextlib.ExitStack() as stack:
+                    beside = [stack.enter_context(self._hold(each, device, progress))[0] for each in needs.companions()]
+                    own = dataclasses.replace(needs, beside=())  # they now count as held
+                    entry, predicted = stack.enter_context(self._hold(own, device, progress))
+                    with STAGE_STATS.stage(needs.stage, device, self.held(device), predicted):
+                        return work(entry, *beside)
+            except Exception as error:
+                if not out_of_memory(error):
+                    raise
+                cause = str(error).strip().partition("\n")[0][:200]  # not the error: its traceback holds the tensors
             finally:
-                entry.in_use -= 1
                 self._settle(device)
+            if not retry:
+                raise NoRoomError(
+                    f"{needs.stage.capitalize()} with the {needs.component.label} ran out of memory on {device}, "
+                    f"although {gigabytes(self.budget(device).device)} seemed available ({cause}). Close other "
+                    "programs, or set a lower H3_KILN_MEMORY_GB so that more of the model is streamed."
+                )
+            log.warning("H3 Kiln: %s ran out of memory (%s). Freeing memory to try again.", needs.stage, cause)
+            self.release(device=device, keep=needs.component.key)
+            budget.release_unused(device, collect=True)
+            budget.reclaim_page_cache(needs.whole(device) - self.held(device), device)
+            return self.run(needs, device, progress, work, retry=False)
+
+    @contextlib.contextmanager
+    def _hold(self, needs: Needs, device: torch.device, progress: Progress) -> Iterator[tuple[Residency, int]]:
+        """The weights, and the peak that is predicted with them."""
+        key = needs.component.key, device
+        entry = self._entries.pop(key) if key in self._entries else Residency(needs.component, device)
+        self._entries[key] = entry
+        entry.in_use += 1
+        try:
+            placement, missing = self._arrange(needs, entry)
+            if missing:
+                pool = budget.pool_name(device)
+                with process_claims.loading_lock(pool, lambda holder: progress.update(f"waiting for {holder}", 0, 1)):
+                    placement, missing = self._arrange(needs, entry)  # the last holder may have taken the room
+                    self._load(needs, entry, placement, missing, progress)
+            self._claim(needs, entry, placement)
+            entry.prefetch = placement.prefetch
+            yield entry, self._predict(needs, entry, placement)
+        finally:
+            entry.in_use -= 1
 
     def make_room(self, needs: Needs, device: torch.device) -> None:
         """For work that holds no weights. It frees what it can, and refuses nothing."""
@@ -120,12 +152,14 @@ class Cache:
     def _settle(self, device: torch.device) -> None:
         self._entries = {key: e for key, e in self._entries.items() if e.in_use or e.resident or e.staged}
         budget.release_unused(device)
-        self._publish(device, 0)
+        process_claims.publish(budget.pool_name(device), self.held(device), 0)
         if self.held(device):
             self.host.loaded(device)
 
-    def _publish(self, device: torch.device, working: int) -> None:
-        process_claims.publish(_pool(device), self.held(device), working)
+    def _claim(self, needs: Needs, entry: Residency, placement: Placement, loading: bool = False) -> None:
+        """Tell other processes what the stage holds and what it has yet to take."""
+        rest = placement.peak - needs.size([n for n in (*needs.kept, *placement.resident) if n in entry.resident])
+        process_claims.publish(budget.pool_name(entry.device), self.held(entry.device), rest + needs.ram, loading)
 
     def _predict(self, needs: Needs, entry: Residency, placement: Placement) -> int:
         peak = needs.peak(placement.resident, placement.prefetch, entry.device, entry.resident)
@@ -146,13 +180,13 @@ class Cache:
         ]
 
     def _arrange(self, needs: Needs, entry: Residency) -> tuple[Placement, list[str]]:
-        """Decide what is resident and what waits on the host, and drop whatever is in the way."""
-        device, component = entry.device, needs.component
-        for old in self._on(device):  # the same model, from files that have changed since
-            if old is not entry and not old.in_use and old.component.label == component.label:
+        """Decide what is resident and what is staged in RAM, and evict what is in the way. Also lists what to read."""
+        device, component, held = entry.device, needs.component, self.held(entry.device)
+        for old in self._on(device):
+            if not old.in_use and old is not entry and old.component.outdated_by(component):
                 old.resident.clear()
                 old.staged.clear()
-        budget.release_unused(device)
+        budget.trim()  # a reading counts what torch's CUDA cache holds as free, but not what malloc holds
 
         def free_room() -> int:
             return self._room(needs, device)[0] - sum(e.size([name]) for e, name in self._spare_units(needs, entry))
@@ -164,7 +198,8 @@ class Cache:
                 if short > 0 and (replaced or not only_replaced):
                     short -= victim.size([name])
                     del victim.resident[name]
-            budget.release_unused(device)
+            if device.type != "cuda":
+                budget.release_unused(device)
 
         self.check(needs, device)
         whole = needs.peak(needs.layers, False, device, entry.resident)
@@ -184,12 +219,15 @@ class Cache:
         streamed = [name for name in needs.layers if name not in placement.resident]
         for name in streamed:
             entry.resident.pop(name, None)
-        budget.release_unused(device)
+        if self.held(device) < held:
+            budget.release_unused(device)
         on_device = limits.device - free_room() + placement.peak if limits.ram is not None else 0
-        return placement, self._arrange_ram(needs, entry, streamed, limits.ram_room(on_device) - needs.ram)
+        staged = self._arrange_ram(needs, entry, streamed, limits.ram_room(on_device) - needs.ram)
+        missing = [name for name in (*needs.kept, *placement.resident) if name not in entry.resident]
+        return placement, missing + [name for name in staged if name not in entry.staged]
 
     def _arrange_ram(self, needs: Needs, entry: Residency, streamed: list[str], room: int) -> list[str]:
-        """Beside a discrete GPU, streamed layers wait in host memory as far as it goes."""
+        """Beside a discrete GPU, streamed layers are staged in RAM as far as it goes."""
         staged = []
         for name in () if needs.one_pass else streamed:
             if needs.size([name]) <= room:
@@ -203,35 +241,28 @@ class Cache:
                     del other.staged[name]
         return staged
 
-    def _load(
-        self, needs: Needs, entry: Residency, placement: Placement, staged: list[str], stage: str, progress: Progress
-    ) -> None:
-        jobs = [(entry.load, name) for name in (*needs.kept, *placement.resident) if name not in entry.resident]
-        jobs += [(entry.stage, name) for name in staged if name not in entry.staged]
-        if not jobs:
-            return
-        unread = needs.size([name for _, name in jobs])
-        done, device = 0, entry.device
+    def _load(self, needs: Needs, entry: Residency, placement: Placement, names: list[str], progress: Progress) -> None:
+        kind, done, total = needs.component.kind, 0, max(needs.size(names), 1)
+        stage = f"loading the {'AdaLN tables' if kind == 'adaln' else kind}"
 
         def tick() -> None:
-            progress.update(stage, done * 1000 // unread, 1000)
+            self._claim(needs, entry, placement, loading=True)
+            progress.update(stage, done * 1000 // total, 1000)
 
-        loading = Needs(stage, needs.component, needs.kept, placement.resident)
-        predicted = self._predict(loading, entry, placement)
-        with STAGE_STATS.stage(stage, device, self.held(device), predicted):
-            for job, name in jobs:
+        predicted = self._predict(Needs(stage, needs.component, needs.kept, placement.resident), entry, placement)
+        with STAGE_STATS.stage(stage, entry.device, self.held(entry.device), predicted):
+            for name in names:
                 tick()
-                job(name, tick)
+                (entry.load if name in (*needs.kept, *placement.resident) else entry.stage)(name, tick)
                 budget.trim()
                 done += needs.size([name])
             tick()
-        budget.release_unused(device)
 
-    def release(self, nbytes: float = float("inf"), device: torch.device | None = None) -> int:
-        """Drop that much of what is not in use, least useful first. Nothing is moved, so memory only falls."""
+    def release(self, nbytes: float = float("inf"), device: torch.device | None = None, keep: str = "") -> int:
+        """Drop that much of what is neither in use nor has the key `keep`, least useful first."""
         with self.lock:
             freed, everything = 0, nbytes >= 1e18
-            entries = [entry for entry in self._on(device) if not entry.in_use]
+            entries = [entry for entry in self._on(device) if not entry.in_use and entry.component.key != keep]
             for entry in sorted(entries, key=lambda e: _USEFULNESS[e.component.kind]):
                 for name in _eviction_order(entry):
                     if freed < nbytes and name in entry.resident:
@@ -240,38 +271,30 @@ class Cache:
                 if everything:
                     entry.staged.clear()
             if everything:
-                ENCODING_CACHE.clear()
+                IN_MEMORY.clear()
             for used in {entry.device for entry in entries}:
                 budget.release_unused(used, collect=True)
-                self._publish(used, 0)
+                process_claims.publish(budget.pool_name(used), self.held(used), 0)
             self._entries = {key: e for key, e in self._entries.items() if e.in_use or e.resident or e.staged}
             return freed
 
 
 def _eviction_order(entry: Residency) -> list[str]:
-    """The tables are last: they are the slowest to make for their size."""
-    return sorted(spread(list(entry.component.units)), key=lambda name: name != "tables")[::-1]
-
-
-def _pool(device: torch.device) -> str:
-    return "host" if budget.is_unified(device) else str(torch.cuda.get_device_properties(device).uuid)
+    return spread(list(entry.component.units))[::-1]
 
 
 def _refusal(needs: Needs, least: int, room: int, limits: Budget, device: torch.device) -> NoRoomError:
     subject = f"{needs.stage.capitalize()} with the {needs.component.label}"
     if limits.ram is not None and needs.ram > limits.ram:
         return NoRoomError(
-            f"{subject} needs {gigabytes(needs.ram)} of host memory for its results, and {gigabytes(limits.ram)} is "
+            f"{subject} needs {gigabytes(needs.ram)} of RAM for its results, and {gigabytes(limits.ram)} is "
             "available. Lower batch_size or the size."
         )
     results = needs.ram if limits.ram is None else 0
     text = f"{subject} needs {gigabytes(least + results)} at the least, and {gigabytes(room + results)} is available"
     text += " under H3_KILN_MEMORY_GB." if limits.device == limits.cap else "."
-    for claim in process_claims.others(_pool(device)):
-        text += (
-            f" Another H3 Kiln process ({claim.program}, pid {claim.pid}) holds "
-            f"{gigabytes(claim.held + claim.working)}: unload its models or stop it."
-        )
+    for claim in process_claims.others(budget.pool_name(device)):
+        text += f" Another {claim} holds {gigabytes(claim.held + claim.working)}: unload its models or stop it."
     remedy = "Raise H3_KILN_MEMORY_GB." if limits.device == limits.cap else "Close other programs to free memory."
     return NoRoomError(" ".join(filter(None, [text, needs.advice(room + results), remedy])))
 

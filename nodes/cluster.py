@@ -2,6 +2,7 @@ from comfy_api.latest import io
 
 from ..cluster import options
 from ..errors import KilnError
+from .host.node import Node
 from .host.workers import Cluster
 from .sockets import CATEGORY, ClusterType
 
@@ -10,7 +11,7 @@ def _cluster(workers: int, address: str, mode: str) -> Cluster:
     return Cluster(workers or None, address.strip() or None, mode)
 
 
-class H3KilnCluster(io.ComfyNode):
+class H3KilnCluster(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

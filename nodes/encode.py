@@ -10,9 +10,11 @@ from ..engine.conditioning import BOTH, USES, Conditioning
 from ..engine.pictures.references import MAX_PICTURES, MAX_SHORT_EDGE, Picture, to_images
 from ..engine.text.prompt import MAX_TOKENS
 from ..errors import KilnError
-from .host import model_management, preflight
+from .host import preflight
+from .host.node import Node
 from .host.progress import NodeProgress
-from .sockets import CATEGORY, ClusterType, ConditioningType, EncoderType, ReferenceType
+from .host.workers import executor_for
+from .sockets import CATEGORY, ClusterType, ConditioningType, EncoderType, ReferenceType, setting
 
 SOCKETS = [f"image_{number}" for number in range(1, MAX_PICTURES + 1)]
 
@@ -50,7 +52,7 @@ def summary(conditioning: Conditioning) -> list[str]:
     return lines
 
 
-class H3KilnEncode(io.ComfyNode):
+class H3KilnEncode(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         picture = io.MultiType.Input(
@@ -73,13 +75,7 @@ class H3KilnEncode(io.ComfyNode):
                     tooltip=f"Taken as written, up to {MAX_TOKENS} tokens. Long, complete descriptions work best.",
                 ),
                 io.Autogrow.Input("images", io.Autogrow.TemplateNames(picture, SOCKETS, min=0), optional=True),
-                io.Boolean.Input(
-                    "soft_start",
-                    default=False,
-                    optional=True,
-                    tooltip="Against the harsh texture of text-only pictures: the first two steps also see a blank "
-                    "picture. It does not apply when there are references.",
-                ),
+                setting("soft_start", optional=True),
                 ClusterType.Input(
                     "cluster", optional=True, tooltip="From H3 Kiln Cluster, to keep the encoder on its first worker."
                 ),
@@ -107,14 +103,15 @@ class H3KilnEncode(io.ComfyNode):
         progress = NodeProgress()
         from ..pipeline.encoding import Encoding
 
-        work = encoder, prompt, _pictures(images or {}), soft_start
-        encoding = Encoding(*work, progress)
+        encoding = Encoding(encoder, prompt, _pictures(images or {}), soft_start)
+        for warning in encoding.warnings:
+            progress.warn(warning)
         preflight.check_samplers(cls.hidden.prompt, encoding.outline)
-        conditioning = cluster.group().encode(*work, progress) if cluster else encoding(model_management.device())
+        conditioning = executor_for(cluster).encode(encoding, progress)
         return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
 
 
-class H3KilnReference(io.ComfyNode):
+class H3KilnReference(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

@@ -5,13 +5,14 @@ from comfy_api.latest import io
 
 from ..engine.pictures import masks, sizes
 from ..errors import KilnError
+from .host.node import Node
 from .sockets import CATEGORY
 
 SOURCE = "source"
 CropType = io.Custom("H3KILN_CROP")
 
 
-class H3KilnSize(io.ComfyNode):
+class H3KilnSize(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -52,7 +53,7 @@ class H3KilnSize(io.ComfyNode):
         return io.NodeOutput(width, height, ui={"text": [f"{width}x{height}{unused}"]})
 
 
-class H3KilnCrop(io.ComfyNode):
+class H3KilnCrop(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -87,7 +88,7 @@ class H3KilnCrop(io.ComfyNode):
         return io.NodeOutput(crop.image.clone(), crop, ui={"text": [text]})
 
 
-class H3KilnStitch(io.ComfyNode):
+class H3KilnStitch(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

@@ -7,11 +7,12 @@ from comfy_api.latest import io
 from ..loaders.find import MINIATURE, OFFICIAL
 from ..loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS, open_encoder, open_transformer, open_vae
 from .host import folders
+from .host.node import Node
 from .host.vae import KilnVae
 from .sockets import CATEGORY, EncoderType, TransformerType
 
 
-class _Loader(io.ComfyNode):
+class _Loader(Node):
     KIND = ""
 
     @classmethod

@@ -2,13 +2,15 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..loaders.lora.adapter import QKV_ORDERS, with_lora
+from ..loaders.lora.adapter import with_lora
+from ..loaders.open import QKV_ORDERS
 from .host import folders
+from .host.node import Node
 from .host.progress import NodeProgress
 from .sockets import CATEGORY, TransformerType
 
 
-class H3KilnLoRA(io.ComfyNode):
+class H3KilnLoRA(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -43,6 +45,7 @@ class H3KilnLoRA(io.ComfyNode):
                 ),
             ],
             outputs=[TransformerType.Output(display_name="transformer", tooltip="For the Sampler, or another LoRA.")],
+            has_intermediate_output=True,
         )
 
     @classmethod

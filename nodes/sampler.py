@@ -1,27 +1,19 @@
 """The Sampler, and its twin for lists on a cluster."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from comfy_api.latest import io
 
 from ..engine.conditioning import Conditioning
-from ..engine.kernels.kernel_set import ATTENTIONS
 from ..errors import KilnError
-from ..pipeline.request import KERNELS, MAX_BATCH, MAX_SIDE, MIN_CANVAS_RANGE, SEEDS, Request
-from .host import model_management
+from ..pipeline.job import Job, Result
+from ..pipeline.request import Request
+from .host.node import Node
 from .host.progress import NodeProgress, list_index, to_image
 from .host.vae import handle_of
-from .sockets import CATEGORY, ClusterType, ConditioningType, TransformerType
-
-if TYPE_CHECKING:
-    from ..cluster.group import Work
-    from ..pipeline.stages import Result
-
-
-def _side(name: str) -> io.Input:
-    tooltip = f"The picture's {name} in pixels. 0 follows Picture 1. A canvas is at most 24 MP and 8:1."
-    return io.Int.Input(name, default=2048, min=0, max=MAX_SIDE, step=1, tooltip=tooltip)
+from .host.workers import executor_for
+from .sockets import CATEGORY, ClusterType, ConditioningType, TransformerType, setting
 
 
 def _inputs() -> list[io.Input]:
@@ -29,55 +21,28 @@ def _inputs() -> list[io.Input]:
         TransformerType.Input("transformer", tooltip="From the H3 Kiln Transformer Loader, or a LoRA."),
         io.Vae.Input("vae", tooltip="From the H3 Kiln VAE Loader."),
         ConditioningType.Input("conditioning", tooltip="From H3 Kiln Encode or Load Conditioning."),
-        _side("width"),
-        _side("height"),
-        io.Int.Input(
-            "seed",
-            default=0,
-            min=0,
-            max=SEEDS - 1,
-            control_after_generate=True,
-            tooltip="The same seed gives the same picture on the same machine. Only its low 32 bits count.",
-        ),
-        io.Int.Input(
-            "batch_size",
-            default=1,
-            min=1,
-            max=MAX_BATCH,
-            tooltip="Picture i of the batch is the one that seed + i gives alone.",
-        ),
-        io.Int.Input(
-            "min_canvas",
-            default=2048,
-            min=MIN_CANVAS_RANGE[0],
-            max=MIN_CANVAS_RANGE[1],
-            step=32,
-            tooltip="A picture smaller than a square with this side is made at that area, then shrunk. The "
-            "model is made for 2048 and up; less is faster and worse.",
-        ),
-        io.Combo.Input(
-            "kernels",
-            list(KERNELS),
-            default="fast",
-            tooltip="fast is the tuned path. reference gives diffusers' picture byte for byte.",
-        ),
-        io.Combo.Input(
-            "attention",
-            list(ATTENTIONS),
-            default="exact",
-            optional=True,
-            advanced=True,
-            tooltip="exact is the fastest exact attention. int8 (comfy-kitchen 0.2.44) and sage "
-            "(SageAttention) are quantised and lossy, and need a GPU.",
-        ),
+        setting("width", step=1),
+        setting("height", step=1),
+        setting("seed", control_after_generate=True),
+        setting("batch_size"),
+        setting("min_canvas", step=32),
+        setting("kernels"),
+        setting("attention", optional=True, advanced=True),
     ]
 
 
-def _work(transformer: Any, vae: Any, conditioning: Conditioning, **settings: Any) -> "Work":
-    return transformer, handle_of(vae), conditioning, Request(**settings)
+def _job(transformer: Any, vae: Any, conditioning: Conditioning, **settings: Any) -> Job:
+    return Job(transformer, handle_of(vae), conditioning, Request(**settings))
 
 
-def _summary(result: "Result") -> str:
+def _run(items: Sequence[Mapping[str, Any]], cluster: Any, progress: NodeProgress) -> list[Result]:
+    results = executor_for(cluster).run([_job(**item) for item in items], progress)
+    for warning in dict.fromkeys(text for result in results for text in result.warnings):
+        progress.warn(warning)
+    return results
+
+
+def _summary(result: Result) -> str:
     job = result.job
     resized = "" if job.size == job.canvas else f", resized to {job.size[0]}x{job.size[1]}"
     return (
@@ -87,7 +52,7 @@ def _summary(result: "Result") -> str:
     )
 
 
-class H3KilnSampler(io.ComfyNode):
+class H3KilnSampler(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -107,16 +72,8 @@ class H3KilnSampler(io.ComfyNode):
         )
 
     @classmethod
-    def execute(
-        cls, transformer: Any, vae: Any, conditioning: Conditioning, cluster: Any = None, **settings: Any
-    ) -> io.NodeOutput:
-        progress = NodeProgress()
-        from ..pipeline.stages import generate
-
-        work = _work(transformer, vae, conditioning, **settings)
-        result = (
-            cluster.group().sample(*work, progress) if cluster else generate(*work, model_management.device(), progress)
-        )
+    def execute(cls, cluster: Any = None, **inputs: Any) -> io.NodeOutput:
+        (result,) = _run([inputs], cluster, progress := NodeProgress())
         if cluster and cluster.mode != "split" and list_index() == 1:
             progress.inform("This node takes a list one by one. H3 Kiln List Sampler spreads it over the workers.")
         return io.NodeOutput(to_image(result.pixels), {"samples": result.latents}, ui=progress.ui(_summary(result)))
@@ -130,7 +87,7 @@ def _items(lists: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
     return [{name: values[min(i, len(values) - 1)] for name, values in lists.items()} for i in range(count)]
 
 
-class H3KilnListSampler(io.ComfyNode):
+class H3KilnListSampler(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -154,7 +111,7 @@ class H3KilnListSampler(io.ComfyNode):
             raise KilnError(
                 f"cluster is a list of {len(cluster)}, and a list is spread over one. Connect one Cluster node."
             )
-        results = cluster[0].group().sample_all([_work(**item) for item in _items(lists)], progress)
+        results = _run(_items(lists), cluster[0], progress)
         images, latents = [to_image(r.pixels) for r in results], [{"samples": r.latents} for r in results]
         return io.NodeOutput(images, latents, ui=progress.ui(*dict.fromkeys(map(_summary, results))))
 

@@ -10,10 +10,11 @@ from ..loaders import conditioning_file
 from ..loaders.safetensors.header import File
 from .encode import summary
 from .host import folders
+from .host.node import Node
 from .sockets import CATEGORY, ConditioningType
 
 
-class H3KilnSaveConditioning(io.ComfyNode):
+class H3KilnSaveConditioning(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(
@@ -36,7 +37,7 @@ class H3KilnSaveConditioning(io.ComfyNode):
         return io.NodeOutput(ui={"text": [f"Saved {Path(subfolder, path.name).as_posix()}"], "files": [saved]})
 
 
-class H3KilnLoadConditioning(io.ComfyNode):
+class H3KilnLoadConditioning(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

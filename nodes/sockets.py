@@ -1,4 +1,8 @@
+from typing import Any
+
 from comfy_api.latest import io
+
+from ..pipeline.request import Request
 
 CATEGORY = "H3 Kiln"
 EncoderType = io.Custom("H3KILN_ENCODER")
@@ -6,3 +10,15 @@ TransformerType = io.Custom("H3KILN_TRANSFORMER")
 ConditioningType = io.Custom("H3KILN_CONDITIONING")
 ClusterType = io.Custom("H3KILN_CLUSTER")
 ReferenceType = io.Custom("H3KILN_REFERENCE")
+
+
+def setting(name: str, **options: Any) -> io.Input:
+    """A widget for one of `Request`'s settings."""
+    schema = Request.described()[name]
+    options |= {"default": schema["default"], "tooltip": schema["description"]}
+    if "enum" in schema:
+        return io.Combo.Input(name, schema["enum"], **options)
+    if schema["type"] == "boolean":
+        return io.Boolean.Input(name, **options)
+    kind = io.Int if schema["type"] == "integer" else io.Float
+    return kind.Input(name, min=schema["minimum"], max=schema["maximum"], **options)

@@ -4,10 +4,11 @@ from comfy_api.latest import io
 
 from ..pipeline.status import as_text, status
 from .host import model_management
+from .host.node import Node
 from .sockets import CATEGORY
 
 
-class H3KilnStatus(io.ComfyNode):
+class H3KilnStatus(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

@@ -9,17 +9,18 @@ import torch.nn.functional as F
 from ..engine.devices import synchronize
 from ..engine.kernels.kernel_set import KernelSet
 from ..memory.budget import gigabytes
+from . import needs
 from .job import Job
 
 _rates: dict[tuple[object, ...], float] = {}  # operations a second, as last measured
 
 
-def _key(job: Job) -> tuple[object, ...]:
-    return job.transformer.component.key, job.device, job.request.kernels, job.request.attention
+def _key(job: Job, device: torch.device) -> tuple[object, ...]:
+    return job.transformer.component.key, device, job.request.kernels, job.request.attention
 
 
-def learn(job: Job, seconds: float) -> None:
-    _rates[_key(job)] = job.operations / seconds
+def learn(job: Job, device: torch.device, seconds: float) -> None:
+    _rates[_key(job, device)] = job.operations / seconds
 
 
 @functools.cache
@@ -36,11 +37,10 @@ def _matmul_rate(device: torch.device, width: int, kernels: KernelSet | None) ->
     return 2 * width**3 / min(times)
 
 
-def describe(job: Job, kernels: KernelSet | None) -> str:
-    needs = job.sampling(kernels)
-    memory = gigabytes(needs.peak(needs.layers, False, job.device))
-    measured = _rates.get(_key(job))
-    seconds = job.operations / (measured or _matmul_rate(job.device, job.transformer.config.hidden_size, kernels))
+def describe(job: Job, kernels: KernelSet | None, device: torch.device) -> str:
+    memory = gigabytes(needs.of_sampling(job, kernels, device).whole(device))
+    measured = _rates.get(_key(job, device))
+    seconds = job.operations / (measured or _matmul_rate(device, job.transformer.config.hidden_size, kernels))
     # Below a tenth of a second the arithmetic says nothing, since the rest then takes longer.
     duration = f"{'about' if measured else 'at least'} {seconds:.1f} s, and " if seconds >= 0.1 else ""
     return f"{job.tokens} tokens. Predicted for sampling: {duration}{memory} with the transformer resident."

@@ -1,109 +1,39 @@
-"""A request put to particular models: its sizes, its checks and its needs, all from headers alone."""
+"""A job is a request planned against particular models' headers, and a result is what it gave."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL import Image
 
-from ..engine.conditioning import Conditioning, EncoderIdentity
-from ..engine.kernels.kernel_set import KernelSet
-from ..engine.vae.autoencoder import ratio
+from ..engine.conditioning import Conditioning, Outline
+from ..engine.pictures.masks import Crop
 from ..errors import KilnError
-from ..loaders.handles import TransformerHandle, VaeHandle
-from ..loaders.open import open_transformer
-from ..memory import budget, estimates
-from ..memory.placement import Needs
-from ..memory.weight_cache import CACHE
-from .request import Request
+from ..memory.stage_stats import Stage
+from .request import Request, Size
 
-Size = tuple[int, int]
+if TYPE_CHECKING:  # they import diffusers, and ComfyUI imports this file as it starts
+    from ..loaders.handles import TransformerHandle, VaeHandle
+    from .encoding import Encoding
 
 
-@dataclass(frozen=True)
-class Outline:
-    """The shape of a conditioning, known before any weights are read."""
-
-    encoder: EncoderIdentity
-    tokens: int
-    references: tuple[Size, ...] = ()  # (width, height) of those that the VAE sees
-    first_picture: Size | None = None
-
-    @classmethod
-    def of(cls, conditioning: Conditioning) -> "Outline":
-        sizes = tuple((r.pixels.shape[1], r.pixels.shape[0]) for r in conditioning.latent_references)
-        first = conditioning.references[0].size if conditioning.references else None
-        return cls(conditioning.encoder, conditioning.tokens, sizes, first)
-
-
-def vae_needs(vae: VaeHandle, half: str, size: Size, fast: bool, device: torch.device, ram: int = 0) -> Needs:
-    stage, predict = (
-        ("decoding", estimates.decoding) if half == "decoder" else ("encoding pictures", estimates.vae_encoding)
-    )
-    work = predict(vae.config, size, fast, device)
-    return Needs(stage, vae.component, [half], working=work, ram=ram, advice=lambda _: "A smaller picture needs less.")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
-    transformer: TransformerHandle
-    vae: VaeHandle
-    outline: Outline
+    """Making one refuses all that any machine would refuse."""
+
+    transformer: "TransformerHandle"
+    vae: "VaeHandle"
+    conditioning: "Conditioning | Encoding | Outline"  # a job with only an outline can be checked, but not run
     request: Request
-    device: torch.device
+    crop: Crop | None = None  # where the picture is pasted back
+    warnings: tuple[str, ...] = ()
 
-    @property
-    def fast(self) -> bool:
-        return self.request.kernels == "fast"
-
-    @property
-    def multiple(self) -> int:
-        return ratio(self.vae.config) * self.transformer.config.patch_size[2]
-
-    @cached_property
-    def size(self) -> Size:
-        return self.request.size(self.outline.first_picture)
-
-    @cached_property
-    def canvas(self) -> Size:
-        return self.request.canvas(self.size, self.multiple)
-
-    @property
-    def latent(self) -> Size:
-        """(height, width)"""
-        return self.canvas[1] // ratio(self.vae.config), self.canvas[0] // ratio(self.vae.config)
-
-    @property
-    def tokens(self) -> int:
-        sizes = (*self.outline.references, self.canvas)
-        return self.outline.tokens + sum((w // self.multiple) * (h // self.multiple) for w, h in sizes)
-
-    @property
-    def operations(self) -> float:
-        """Floating-point operations in the blocks' matmuls and attention."""
-        c = self.transformer.config
-        block = self.tokens * (c.hidden_size * (8 * c.inner_dim + 6 * c.ffn_dim) + 4 * self.tokens * c.inner_dim)
-        return float(block * c.num_layers * self.transformer.schedule.steps * self.request.batch_size)
-
-    def sampling(self, kernels: KernelSet | None) -> Needs:
-        config, component = self.transformer.config, self.transformer.component
-        work = estimates.sampling(config, self.tokens, component.precision, kernels, self.device)
-        latents = 8 * config.in_channels * math.prod(self.latent) * self.request.batch_size
-        layers = [*config.block_units, *config.refiner_units]
-        advice = self._advice(lambda job: job.sampling(kernels))
-        return Needs("sampling", component, ["tables", "stem"], layers, work, latents, advice=advice)
-
-    def decoding(self) -> Needs:
-        results = estimates.results(self.size, self.request.batch_size)
-        needs = vae_needs(self.vae, "decoder", self.canvas, self.fast, self.device, results)
-        # The floats are made once decoding is over, so in one pool they take its working memory's place.
-        shared = estimates.floats(self.size, self.request.batch_size) if budget.is_unified(self.device) else 0
-        return dataclasses.replace(needs, working=max(needs.working - shared, 0), advice=self._advice(Job.decoding))
-
-    def check_inputs(self) -> None:
-        """What any machine would refuse."""
+    def __post_init__(self) -> None:
         self.request.size(self.outline.first_picture)
         config, encoder, name = self.transformer.config, self.outline.encoder, self.transformer.component.model
         if encoder.width != config.text_dim:
@@ -117,52 +47,79 @@ class Job:
                 f"transformer {name} has {config.in_channels}. Choose the same model in both loaders."
             )
 
-    def check(self, kernels: KernelSet | None = None) -> None:
-        """All that can be refused without reading a weight."""
-        self.check_inputs()
-        sampling = self.sampling(kernels or (KernelSet() if self.fast else None))
-        loras = sum(unit.nbytes for lora in self.transformer.adapters for unit in lora.component.units.values())
-        stages = [dataclasses.replace(sampling, working=sampling.working + loras), self.decoding()]
-        stages += [vae_needs(self.vae, "encoder", size, self.fast, self.device) for size in self.outline.references]
-        for needs in stages:
-            CACHE.check(needs, self.device)
+    def replace(self, **changes: Any) -> "Job":
+        return dataclasses.replace(self, **changes)
 
-    def _advice(self, stage: Callable[["Job"], Needs]) -> Callable[[int], str]:
-        def advise(room: int) -> str:
-            def fits(job: Job) -> bool:
-                return stage(job).least(self.device) + stage(job).ram <= room
+    @cached_property
+    def outline(self) -> Outline:
+        return self.conditioning.outline
 
-            found = [next((text for text, job in way if fits(job)), None) for way in self._smaller()]
-            return f"It would fit with {', or '.join(filter(None, found))}." if any(found) else ""
+    @property
+    def fast(self) -> bool:
+        return self.request.kernels == "fast"
 
-        return advise
+    @property
+    def multiple(self) -> int:
+        """A token's side in pixels."""
+        return self.vae.ratio * self.transformer.config.patch_size[2]
 
-    def _smaller(self) -> Sequence[Iterator[tuple[str, "Job"]]]:
-        """Ways to need less, each from its mildest form on."""
+    @cached_property
+    def size(self) -> Size:
+        return self.request.size(self.outline.first_picture)
 
-        def asking(**changes: object) -> Job:
-            return dataclasses.replace(self, request=dataclasses.replace(self.request, **changes))  # type: ignore[arg-type]
+    @cached_property
+    def canvas(self) -> Size:
+        return self.request.canvas(self.size, self.multiple)
 
-        def sizes() -> Iterator[tuple[str, Job]]:
-            for step in range(1, 16):
-                width, height = (max(32, math.ceil(side * 0.8**step / 32) * 32) for side in self.canvas)
-                least = min(self.request.min_canvas, math.isqrt(width * height))
-                text = f"{width}x{height}" + (f" and min_canvas {least}" if least < self.request.min_canvas else "")
-                if max(width, height) <= 8 * min(width, height):
-                    yield text, asking(width=width, height=height, min_canvas=least)
+    @property
+    def latent(self) -> tuple[int, int]:
+        """(height, width)"""
+        return self.canvas[1] // self.vae.ratio, self.canvas[0] // self.vae.ratio
 
-        def references() -> Iterator[tuple[str, Job]]:
-            for count in reversed(range(len(self.outline.references))):
-                outline = dataclasses.replace(self.outline, references=self.outline.references[:count])
-                yield f"fewer references ({count})", dataclasses.replace(self, outline=outline)
+    @property
+    def tokens(self) -> int:
+        sizes = (*self.outline.references, self.canvas)
+        return self.outline.tokens + sum((w // self.multiple) * (h // self.multiple) for w, h in sizes)
 
-        def precisions() -> Iterator[tuple[str, Job]]:
-            for precision in ("int8", "nvfp4"):
-                try:
-                    handle = open_transformer(self.transformer.location, precision)
-                except KilnError:  # a quantised file has one precision
-                    continue
-                yield f"precision {precision}", dataclasses.replace(self, transformer=handle)
+    @property
+    def operations(self) -> float:
+        """Floating-point operations in the blocks' matmuls and attention."""
+        c = self.transformer.config
+        block = self.tokens * (c.hidden_size * (8 * c.inner_dim + 6 * c.ffn_dim) + 4 * self.tokens * c.inner_dim)
+        return float(block * c.num_layers * self.transformer.grid.steps * self.request.batch_size)
 
-        batches = ((f"batch_size {n}", asking(batch_size=n)) for n in range(self.request.batch_size - 1, 0, -1))
-        return sizes(), batches, references(), precisions()
+    @property
+    def nbytes(self) -> int:
+        """What it holds in RAM once it is encoded."""
+        outline, crop = self.outline, self.crop
+        conditioning = 2 * outline.tokens * outline.encoder.width + 3 * sum(map(math.prod, outline.references))
+        return conditioning + (crop.source.nbytes + crop.mask.nbytes if crop else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    job: Job
+    pixels: torch.Tensor  # [batch, height, width, 3] uint8
+    latents: torch.Tensor  # [batch, channels, 1, height, width], normalised, at the canvas size
+    kernels: dict[str, str]
+    stages: Sequence[Stage]
+
+    @property
+    def images(self) -> list[Image.Image]:
+        return [Image.fromarray(picture.numpy()) for picture in self.pixels]
+
+    @property
+    def seeds(self) -> list[int]:
+        return self.job.request.seeds
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(self.job.warnings))
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """By stage."""
+        seconds: dict[str, float] = defaultdict(float)
+        for stage in self.stages:
+            seconds[stage.name] += stage.seconds
+        return dict(seconds)

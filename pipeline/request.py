@@ -1,26 +1,29 @@
-"""What is asked of the Sampler, and the canvas that follows from it."""
+"""What a person asks for. Nodes, routes, flags and prompt files all take their settings from here."""
 
 import secrets
-from dataclasses import dataclass
+from typing import Any, Literal, Self
 
+from pydantic import Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from ..engine.kernels.kernel_set import Attention
 from ..engine.pictures.sizes import MAX_MEGAPIXELS, MAX_RATIO, MEGAPIXEL
+from ..engine.text.prompt import check_prompt
 from ..errors import KilnError
+from .fields import Fields
 
-KERNELS = ("fast", "reference")
 SEEDS = 2**64
 MAX_SIDE = 16384
 MAX_BATCH = 256
-MIN_CANVAS_RANGE = (32, 4096)
+MAX_TOTAL_PIXELS = 200_000_000  # of the pictures that it brings
+MASK_MARGIN = 128
+
+Size = tuple[int, int]  # (width, height)
 
 
 def random_seed() -> int:
     """Below 2^31: torch reads only the low 32 bits, and browsers round large numbers."""
     return secrets.randbelow(2**31)
-
-
-def _check_whole(name: str, value: object, lowest: int, highest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= highest:
-        raise KilnError(f"{name} is {value!r}. Use a whole number from {lowest} to {highest}.")
 
 
 def check_size(width: int, height: int) -> None:
@@ -35,28 +38,85 @@ def check_size(width: int, height: int) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Request:
-    width: int = 2048  # 0 follows Picture 1
-    height: int = 2048
-    seed: int = 0
-    batch_size: int = 1
-    min_canvas: int = 2048
-    kernels: str = "fast"
-    attention: str = "exact"
+def _side(name: str) -> Any:
+    text = f"The picture's {name} in pixels. 0 follows Picture 1. A canvas is at most 24 MP and 8:1."
+    return Field(default=2048, ge=0, le=MAX_SIDE, description=text)
 
-    def __post_init__(self) -> None:
-        _check_whole("width", self.width, 0, MAX_SIDE)
-        _check_whole("height", self.height, 0, MAX_SIDE)
-        _check_whole("seed", self.seed, 0, SEEDS - 1)
-        _check_whole("batch_size", self.batch_size, 1, MAX_BATCH)
-        _check_whole("min_canvas", self.min_canvas, *MIN_CANVAS_RANGE)
-        if self.kernels not in KERNELS:
-            raise KilnError(f"kernels is {self.kernels!r}. Choose fast or reference.")
+
+class Request(Fields):
+    # Absent on the canvas, where the Sampler gets them as a conditioning. Pictures are `images.Source`s.
+    prompt: SkipJsonSchema[Any] = None
+    images: SkipJsonSchema[tuple[Any, ...]] = ()
+    mask: SkipJsonSchema[Any] = None  # in OpenAI's sense: transparent where Picture 1 may change
+
+    width: int = _side("width")
+    height: int = _side("height")
+    seed: int = Field(
+        default=0,
+        ge=0,
+        le=SEEDS - 1,
+        description="The same seed gives the same picture on the same machine. Only its low 32 bits count.",
+    )
+    batch_size: int = Field(
+        default=1, ge=1, le=MAX_BATCH, description="Picture i of the batch is the one that seed + i gives alone."
+    )
+    min_canvas: int = Field(
+        default=2048,
+        ge=32,
+        le=4096,
+        description="A picture smaller than a square with this side is made at that area, then shrunk. The model is "
+        "made for 2048 and up; less is faster and worse.",
+    )
+    kernels: Literal["fast", "reference"] = Field(
+        default="fast", description="fast is the tuned path. reference gives diffusers' picture byte for byte."
+    )
+    attention: Attention = Field(
+        default="exact",
+        description="exact is the fastest exact attention. int8 (comfy-kitchen 0.2.44) and sage (SageAttention) are "
+        "quantised and lossy, and need a GPU.",
+    )
+    soft_start: bool = Field(
+        default=False,
+        description="Against the harsh texture of text-only pictures: the first two steps also see a blank picture. "
+        "It does not apply when there are references.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_pictures(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"width": 0, "height": 0} | given if given.get("images") else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         if self.kernels == "reference" and self.attention != "exact":
             raise KilnError(f"kernels=reference has exact attention only, not {self.attention}. Change one of them.")
         if not self.follows_picture:
             check_size(self.width, self.height)
+        if "prompt" in self.model_fields_set:
+            check_prompt(self.prompt, len(self.images))
+            if not self.images:
+                self.size(None)
+                if self.mask is not None:
+                    raise KilnError("A mask needs a picture to edit. Add one, or leave the mask out.")
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All but the prompt and the pictures."""
+        return {name: getattr(self, name) for name in self.described()}
+
+    @property
+    def sources(self) -> dict[str, Any]:
+        """The pictures that it has, by the names that messages use."""
+        named = {f"Picture {number}": image for number, image in enumerate(self.images, 1)} | {"The mask": self.mask}
+        return {name: source for name, source in named.items() if source is not None}
+
+    def with_sources(self, sources: dict[str, Any]) -> Self:
+        images = tuple(sources[f"Picture {number + 1}"] for number in range(len(self.images)))
+        return self.replace(images=images, mask=sources.get("The mask"))
+
+    def single(self, seed: int) -> Self:
+        return self.replace(seed=seed, batch_size=1)
 
     @property
     def follows_picture(self) -> bool:
@@ -66,7 +126,7 @@ class Request:
     def seeds(self) -> list[int]:
         return [(self.seed + i) % SEEDS for i in range(self.batch_size)]
 
-    def size(self, picture: tuple[int, int] | None) -> tuple[int, int]:
+    def size(self, picture: Size | None) -> Size:
         """The output's (width, height), given Picture 1's. With one side at 0, it keeps the picture's proportions."""
         if not self.follows_picture:
             return self.width, self.height
@@ -77,7 +137,7 @@ class Request:
         check_size(width, height)
         return width, height
 
-    def canvas(self, size: tuple[int, int], multiple: int) -> tuple[int, int]:
+    def canvas(self, size: Size, multiple: int) -> Size:
         """The (width, height) that is generated, before it is resized to `size`."""
         from diffusers.modular_pipelines.minimax_h3_image.before_denoise import get_image_canvas_size
 

@@ -8,7 +8,7 @@ import torch
 from .. import settings
 from ..memory.budget import gigabytes
 from ..memory.disk_cache import ENCODINGS, PREPARED
-from ..memory.encoding_cache import ENCODING_CACHE
+from ..memory.encoding_cache import IN_MEMORY
 from ..memory.stage_stats import STAGE_STATS
 from ..memory.weight_cache import CACHE
 
@@ -23,7 +23,7 @@ def status(device: torch.device) -> dict[str, Any]:
         "cap_bytes": budget.cap,
         "resident_bytes": CACHE.held(),
         "components": CACHE.describe(),
-        "encodings_bytes": ENCODING_CACHE.nbytes,
+        "encodings_bytes": int(IN_MEMORY.currsize),
         "disk_cache_bytes": sum(sum(store.groups().values()) for store in (PREPARED, ENCODINGS)),
         "disk_cache_bound_bytes": settings.cache_bound(),
         "last_run": {

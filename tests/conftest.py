@@ -31,6 +31,6 @@ def comfyui_path():
 
 @pytest.fixture(scope="session")
 def comfy(tmp_path_factory):
-    """The shared server. DriverProcess checkpoints into `comfy.base / "models/diffusers"`."""
+    """The shared server. Link checkpoints into `comfy.base / "models/diffusers"`."""
     with Comfy(tmp_path_factory.mktemp("comfy"), args=["--preview-method", "auto"]) as server:
         yield server

@@ -18,6 +18,7 @@ from PIL import Image
 from shrunk import read
 
 from h3_kiln.libraries import LOWEST
+from h3_kiln.settings import VERSION
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SHIPPED = ("api", "cluster", "engine", "loaders", "memory", "nodes", "pipeline", "miniature", "web", "workflows")
@@ -28,6 +29,7 @@ def test_the_requirements_agree_everywhere_and_leave_torch_to_the_host():
     assert lines == PROJECT["dependencies"]
     requirements = {each.name: list(each.specifier) for each in map(Requirement, lines)}
     assert not {"torch", "torchvision", "torchaudio", "numpy"} & requirements.keys()
+    assert PROJECT["version"] == VERSION
     assert {bound.operator for bounds in requirements.values() for bound in bounds} == {">="}
     assert {name: Version(requirements[name][0].version) for name in LOWEST} == {
         name: Version(version) for name, version in LOWEST.items()

@@ -1,35 +1,50 @@
-"""The `h3-kiln` command. Each module imports its heavy libraries only when it runs."""
+"""The `h3-kiln` command. Only the chosen command's module is imported, so `doctor` runs with libraries missing."""
 
 import argparse
+import importlib
 import io
 import sys
 from collections.abc import Sequence
 
 from ...errors import KilnError
-from . import bench, doctor, download, generate, serve
+from ...settings import VERSION
 
 COMMANDS = {
-    "generate": (generate, "make pictures from a prompt or a file of prompts"),
-    "serve": (serve, "offer OpenAI-style routes without ComfyUI"),
-    "doctor": (doctor, "check the device, libraries, kernels and models"),
-    "download": (download, "fetch the weights"),
-    "bench": (bench, "check and time the kernels, with no weights"),
+    "generate": "make pictures from a prompt or a file of prompts",
+    "serve": "offer OpenAI-style routes without ComfyUI",
+    "doctor": "check the device, libraries, kernels and models",
+    "verify": "check your weights on your device against diffusers and transformers",
+    "download": "fetch the weights",
+    "bench": "check and time the kernels, with no weights",
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="h3-kiln", description="MiniMax-H3-Image, with or without ComfyUI.")
+    parser.add_argument("--version", action="version", version=f"h3-kiln {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (module, text) in COMMANDS.items():
+    for name, text in COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.
-        module.add_arguments(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
-    args = parser.parse_args(argv)
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        if name in chosen:
+            module = importlib.import_module(f".{name}", __package__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the console's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return COMMANDS[args.command][0].run(args)
+        args = build_parser(argv[:1]).parse_args(argv)
+        return args.run(args)
+    except ModuleNotFoundError as error:
+        print(f"h3-kiln {argv[0]}: {error}. Install the pack's requirements.txt for {sys.executable}.", file=sys.stderr)
+        return 1
     except (KilnError, OSError) as error:
-        print(f"h3-kiln {args.command}: {error}", file=sys.stderr)
+        print(f"h3-kiln {argv[0]}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)

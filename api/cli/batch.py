@@ -17,17 +17,19 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ... import files
 from ...engine.progress import Progress
 from ...errors import KilnError
-from ...pipeline.request import MAX_BATCH
-from .. import fields, images
-from ..graph import labelled
+from ...pipeline import images
+from ...pipeline.request import Request
+from .. import fields
+from ..graph import by_file_name, labelled
 from ..http.client import Remote, ServerError
 from ..models import Models
-from ..order import Order
 from ..runner import Runner
 from .prompt_file import Line
 
+_DEFAULTS = Request().settings
 _SIZE = {"size", "width", "height"}
 
 
@@ -36,7 +38,7 @@ class Task:
     """One picture."""
 
     line: int
-    order: Order
+    request: Request
     path: Path
 
 
@@ -100,7 +102,7 @@ class Batch:
         self._warned: set[str] = set()
         self._content: Callable[[Any], str] = functools.cache(_content)
         # A bad option is one error, not one for each line.
-        fields.order_from({**defaults, "prompt": "-"}, pictures or [b""], mask, MAX_BATCH, _say)
+        fields.request_from({**defaults, "prompt": "-"}, pictures or [b""], mask, _say)
         for path in (*pictures, *filter(None, [mask])):
             images.count_pixels(path, str(path))
 
@@ -110,17 +112,16 @@ class Batch:
         if not (tasks := self._plan(lines, identity)):
             return
         with contextlib.closing(Runner(models, **hardware)) as runner, contextlib.closing(_Bar()) as bar:
-            results = runner.run((task.order for task in tasks), bar)
+            results = runner.run((task.request for task in tasks), bar)
             for task in self._counted(tasks):
-                made = next(results)
+                result = next(results)
                 bar.close()
-                if made.error:
-                    self._fail(task.line, made.error)
+                if isinstance(result, KilnError):
+                    self._fail(task.line, result)
                     continue
-                started, order = time.perf_counter(), task.order
-                names = [path.name for path in order.paths]
-                png = labelled(images.encode(made.images[0]), runner.models, order, names, order.request.seed)
-                self._save(task, png, made.warnings, made.seconds, started)
+                started = time.perf_counter()
+                png = labelled(images.encode(result.images[0]), runner.models, by_file_name(task.request))
+                self._save(task, png, result.warnings, result.seconds, started)
 
     def on_server(self, lines: Sequence[Line], url: str, wanted: Mapping[str, Any]) -> None:
         remote = Remote(url, wanted)
@@ -128,7 +129,7 @@ class Batch:
         for task in self._counted(self._plan(lines, identity)):
             started = time.perf_counter()
             try:
-                png, warnings = remote.make(task.order, functools.partial(self._warn, task.line))
+                png, warnings = remote.make(task.request, functools.partial(self._warn, task.line))
             except ServerError:
                 raise
             except KilnError as error:
@@ -139,7 +140,7 @@ class Batch:
     def _counted(self, tasks: Sequence[Task]) -> Iterator[Task]:
         yield from tqdm(tasks, "pictures", leave=False, unit="", disable=True if len(tasks) < 2 else None)
 
-    def _order(self, line: Line) -> tuple[Order, bool]:
+    def _request(self, line: Line) -> tuple[Request, bool]:
         """And whether its seed was chosen."""
         if line.problem:
             raise KilnError(line.problem)
@@ -152,9 +153,7 @@ class Batch:
         mask = self.mask if masked is None else self._path(masked)
         replaced = _SIZE if "size" in own else {"size"} if {"width", "height"} <= own.keys() else set()
         given = {name: value for name, value in self.defaults.items() if name not in replaced} | own
-        return fields.order_from(
-            given, pictures, mask, MAX_BATCH, lambda t: self._warn(line.number, t)
-        ), "seed" in given
+        return fields.request_from(given, pictures, mask, functools.partial(self._warn, line.number)), "seed" in given
 
     def _path(self, name: object) -> Path:
         if not isinstance(name, str):
@@ -170,42 +169,32 @@ class Batch:
         tasks, repeats = [], Counter[str]()
         for line in lines:
             try:
-                order, seeded = self._order(line)
-                files = [self._content(source) for source in order.images], order.mask and self._content(order.mask)
+                asked, seeded = self._request(line)
+                contents = [*map(self._content, asked.images)], asked.mask and self._content(asked.mask)
             except KilnError as error:
                 self._fail(line.number, error)
                 continue
-            for seed in order.request.seeds:
-                request = dataclasses.replace(order.request, seed=seed, batch_size=1)
+            for request in map(asked.single, asked.seeds):
                 # Not the line's number, so that lines can be added and moved between runs. A setting at its default
                 # is left out, so that a later version's new settings rename nothing.
-                settings = {
-                    name: value for name, value in vars(request).items() if value != getattr(type(request), name)
-                }
-                settings["seed"] = seed if seeded else None
-                what = json.dumps([order.prompt, settings, order.soft_start, files, models], sort_keys=True)
+                settings = {name: value for name, value in request.settings.items() if value != _DEFAULTS[name]}
+                settings["seed"] = request.seed if seeded else None
+                soft_start = settings.pop("soft_start", False)
+                what = json.dumps([request.prompt, settings, soft_start, contents, models], sort_keys=True)
                 repeats[what] += 1
                 mark = hashlib.sha256(f"{what}{repeats[what]}".encode()).hexdigest()[:12]
                 if mark in finished:
                     self.skipped += 1
                     continue
-                words = "-".join(re.findall(r"[^\W_]+", order.prompt[:200].lower()))[:40].strip("-") or "picture"
+                words = "-".join(re.findall(r"[^\W_]+", request.prompt[:200].lower()))[:40].strip("-") or "picture"
                 name = f"{line.number:04}-{words}-{mark}.png" if self.numbered else f"{words}-{mark}.png"
-                tasks.append(Task(line.number, dataclasses.replace(order, request=request), self.output / name))
+                tasks.append(Task(line.number, request, self.output / name))
         self.planned = len(tasks) + self.failed
         return tasks
 
     def _save(self, task: Task, png: bytes, warnings: list[str], seconds: Mapping[str, float], started: float) -> None:
-        draft = task.path.with_name(f".{task.path.stem}.{os.getpid()}.part")
-        try:
-            with draft.open("wb") as file:
-                file.write(png)
-                file.flush()
-                os.fsync(file.fileno())
-            if not _is_whole(task.path):  # another run of the same list may have been quicker
-                draft.replace(task.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        if not _is_whole(task.path):  # another run of the same list may have been quicker
+            files.write_bytes(task.path, png, sync=True)
         self.made += 1
         for warning in warnings:
             self._warn(task.line, warning)
@@ -214,7 +203,7 @@ class Batch:
             self._seconds[stage] += taken
         tqdm.write(str(task.path), sys.stdout)
         sys.stdout.flush()
-        _say(f"  seed {task.order.request.seed}: {_times(seconds)}")
+        _say(f"  seed {task.request.seed}: {_times(seconds)}")
 
     def _where(self, line: int) -> str:
         return f"Line {line}: " if self.numbered else ""

@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     from ...errors import KilnError
 
     libraries.require()
+    from ...engine.devices import find_device
     from ..diagnostics import benchmark
-    from ..runner import find_device
 
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
         raise KilnError(f"{args.json} cannot be written. Give --json a file in a folder that exists.")

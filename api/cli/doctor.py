@@ -1,8 +1,9 @@
 """`h3-kiln doctor`."""
 
 import argparse
-import textwrap
 
+from ..diagnostics.checks import examine
+from ..diagnostics.findings import report
 from . import options
 
 
@@ -15,14 +16,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0, or 1 if there is a problem. Warnings do not count."""
-    from ..diagnostics.checks import PROBLEM, WARNING, examine
-
-    counts = {PROBLEM: 0, WARNING: 0}
-    for title, findings in examine(args.device, options.models(args), args.server, not args.skip_kernels):
-        print(title, flush=True)
-        for finding in findings:
-            counts[finding.level] = counts.get(finding.level, 0) + 1
-            print(f"  {finding.level:8}{textwrap.indent(finding.text, ' ' * 10).lstrip()}", flush=True)
-    print(f"Problems: {counts[PROBLEM]}. Warnings: {counts[WARNING]}.")
-    return int(counts[PROBLEM] > 0)
+    return report(examine(args.device, options.models(args), args.server, not args.skip_kernels))

@@ -1,11 +1,11 @@
 """`h3-kiln download`."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from ...errors import KilnError
+from ...loaders.comfyui import comfyui_folder
 from ...loaders.find import OFFICIAL, SUBFOLDERS
 
 SETS = ("official", "comfy-small", "comfy-int8", "tokenizer")
@@ -41,9 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         return _download(args)
-    except KilnError as error:
-        print(error, file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         print("\nStopped. Run the command again: it carries on where it stopped.", file=sys.stderr)
         return 130
@@ -55,8 +52,9 @@ def _download(args: argparse.Namespace) -> int:
     if args.only and args.set == "tokenizer":
         raise KilnError("The tokenizer has no parts. Leave out --only.")
     models = args.models_dir.expanduser().absolute() if args.models_dir else None
-    if models is None and args.set != "official":
-        models = _comfyui_models()
+    comfyui = comfyui_folder() if models is None and args.set != "official" else None
+    if comfyui and not (models := comfyui / "models").is_dir():
+        raise KilnError(f"{comfyui} has no models folder. Correct COMFYUI_PATH, or pass --models-dir.")
     plan = download.plan(args.set, models, args.only or tuple(SUBFOLDERS), args.revision)
     if args.dry_run:
         for item in plan.items:
@@ -72,17 +70,6 @@ def _download(args: argparse.Namespace) -> int:
     download.fetch(plan)
     print(f"Done: every file in {plan.folder} that this set needs has the right checksum.")
     return 0
-
-
-def _comfyui_models() -> Path | None:
-    if named := os.environ.get("COMFYUI_PATH"):
-        if not (models := Path(named).expanduser() / "models").is_dir():
-            raise KilnError(f"COMFYUI_PATH is {named}, which has no models folder. Mend it, or pass --models-dir.")
-        return models
-    for folder in (*Path(__file__).absolute().parents, Path.cwd(), *Path.cwd().parents):
-        if (folder / "custom_nodes").is_dir() and (folder / "models").is_dir():
-            return folder / "models"
-    return None
 
 
 def _confirmed() -> bool:

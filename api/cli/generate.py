@@ -5,11 +5,21 @@ import sys
 from pathlib import Path
 
 from ...errors import KilnError
-from ...pipeline.request import KERNELS, random_seed
+from ...pipeline.request import Request, random_seed
+from ..fields import FIELDS, SETTINGS
 from . import options
 from .prompt_file import MAX_BYTES, Line, read_prompts
 
-_DEFAULTS = ("seed", "size", "width", "height", "n", "min_canvas", "kernels", "attention", "soft_start")
+
+def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
+    """`Request` checks the value, so that a flag and a prompt file's field give the same message."""
+    schema, flag = Request.described()[name], f"--{name.replace('_', '-')}"
+    default = {"seed": "random", "width": "as --size", "height": "as --size"}.get(name, schema["default"])
+    text = schema["description"].replace("%", "%%")
+    if schema["type"] == "boolean":
+        parser.add_argument(flag, action="store_true", default=None, help=text)
+    else:
+        parser.add_argument(flag, metavar="|".join(schema.get("enum", "N")), help=f"{text} Default: {default}.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,15 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", "-o", type=Path, default=Path("output"), metavar="FOLDER", help="default: output")
     add("--image", "-i", type=Path, action="append", default=[], help="<Picture 1>, then <Picture 2> and so on")
     add("--mask", type=Path, help="a PNG that is transparent where Picture 1 may change")
-    add("--seed", type=int, help="for every prompt (default: a random one for each)")
     add("--size", metavar="WxH", help="default: that of Picture 1, or 2048x2048")
-    add("--width", type=int, help="in place of --size; with a picture, the other side keeps its proportions")
-    add("--height", type=int)
     add("--count", "-n", dest="n", type=int, help="pictures for each prompt, from seed, seed + 1, ... (default: 1)")
-    add("--min-canvas", type=int, help="a smaller picture is made at this side's square and shrunk (default: 2048)")
-    add("--kernels", choices=KERNELS, help="default: fast")
-    add("--attention", help="exact, int8 or sage (default: exact)")
-    add("--soft-start", action="store_true", default=None, help="against the harsh texture of text-only pictures")
+    for name in SETTINGS:
+        _add_setting(parser, name)
     add("--server", metavar="URL", help="queue on this running ComfyUI, and load nothing here")
     options.add_models(parser)
     options.add_hardware(parser)
@@ -58,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     lines = _lines(args)
     from .batch import Batch
 
-    defaults = {name: getattr(args, name) for name in _DEFAULTS if getattr(args, name) is not None}
+    defaults = {name: getattr(args, name) for name in FIELDS if name != "prompt" and getattr(args, name) is not None}
     folder = Path(args.file).parent if args.file else Path()
     batch = Batch(args.output.expanduser(), defaults, args.image, args.mask, folder, numbered=args.file is not None)
     try:

@@ -1,20 +1,24 @@
 """The command-line options that several commands share."""
 
 import argparse
+import contextlib
 from typing import Any
 
 from ...cluster.options import MODES
 from ...loaders.find import MINIATURE, OFFICIAL
-from ...loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS
+from ...loaders.open import ENCODER_PRECISIONS, QKV_ORDERS, TRANSFORMER_PRECISIONS
 from ..models import SETTINGS
 
 
-def _lora(text: str) -> tuple[str, float]:
-    name, colon, strength = text.rpartition(":")
-    try:
-        return (name, float(strength)) if colon else (text, 1.0)
-    except ValueError:  # a drive's colon
-        return text, 1.0
+def _lora(text: str) -> tuple[Any, ...]:
+    """From the right, since a file's name may hold colons."""
+    rest, _, order = text.rpartition(":")
+    rest, order = (rest, order) if order in QKV_ORDERS else (text, "auto")
+    name, _, strength = rest.rpartition(":")
+    with contextlib.suppress(ValueError):
+        if name:
+            return (name, float(strength), *[order] * (order != "auto"))
+    return (rest, 1.0, *[order] * (order != "auto"))
 
 
 def add_models(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +28,14 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     add("--vae", help="the VAE, if it is not the model's own")
     add("--precision", choices=TRANSFORMER_PRECISIONS, help="the transformer's (default: auto)")
     add("--encoder-precision", choices=ENCODER_PRECISIONS, help="default: auto")
-    add("--lora", dest="loras", type=_lora, action="append", metavar="FILE[:STRENGTH]", help="may be repeated")
+    add(
+        "--lora",
+        dest="loras",
+        type=_lora,
+        action="append",
+        metavar="FILE[:STRENGTH][:QKV_ORDER]",
+        help="may be repeated",
+    )
 
 
 def add_hardware(parser: argparse.ArgumentParser) -> None:

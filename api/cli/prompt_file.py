@@ -1,11 +1,12 @@
 """A file of prompts: one a line, or JSON Lines. A line that cannot be read costs only itself."""
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from ...errors import KilnError
 
@@ -13,15 +14,9 @@ MAX_BYTES = 64 * 10**6
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")
 _DOCUMENTS = (b"PK\x03\x04", b"{\\rtf", b"%PDF", b"\xd0\xcf\x11\xe0", b"\x89PNG", b"\xff\xd8\xff", b"\x1f\x8b")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # With the marks that joined files leave at a line's start, and DOS's end of file.
 _BLANK = " \t\f\v\ufeff\u200b\xa0\u3000\x1a"
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -39,9 +34,7 @@ def read_prompts(data: bytes, name: str, encoding: str | None, warn: Callable[[s
             f"{name} is a document, table or picture. Save it as plain .txt, one prompt a line, or as .jsonl."
         )
     # Not splitlines, which would also break a prompt at U+2028 and the like.
-    texts = re.split(r"\r*\n|\r", _decode(data, name, encoding))
-    if not encoding:
-        texts = _western(texts, name, warn)
+    texts = re.split(r"\r*\n|\r", _decode(data, name, encoding, warn))
     if name.lower().endswith(_JSON) or _looks_like_json(texts):
         lines = list(_json_lines(texts))
     else:
@@ -51,30 +44,18 @@ def read_prompts(data: bytes, name: str, encoding: str | None, warn: Callable[[s
     return lines
 
 
-def _decode(data: bytes, name: str, encoding: str | None) -> str:
-    encoding = encoding or next((codec for mark, codec in _MARKS if data.startswith(mark)), None)
-    if not encoding and 4 * data.count(0) > len(data):  # UTF-16 without its mark
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    try:
-        return data.decode(encoding or "utf-8", "surrogateescape")
-    except (LookupError, UnicodeError) as error:
-        raise KilnError(
-            f"{name} cannot be read as {encoding} ({error}). Save it as UTF-8, or mend --encoding."
-        ) from error
-
-
-def _western(texts: list[str], name: str, warn: Callable[[str], None]) -> list[str]:
-    """Lines in Windows' "ANSI" are told by their few, scattered accents. Other scripts' code pages are not guessed."""
-    mended, first = list(texts), None
-    for index, text in enumerate(texts):
-        if _UNDECODED.search(text):
-            raw = text.encode(errors="surrogateescape")
-            if not re.search(rb"[\x80-\xff]{4}", raw) and 3 * len(re.findall(rb"[\x80-\xff]", raw)) <= len(raw):
-                mended[index] = raw.decode("cp1252", "surrogateescape")
-                first = first or f"line {index + 1} as {mended[index].strip()!r:.80}"
-    if first:
-        warn(f"{name} is not all UTF-8. Windows-1252 reads {first}, and was used. If wrong, give --encoding.")
-    return mended
+def _decode(data: bytes, name: str, encoding: str | None, warn: Callable[[str], None]) -> str:
+    if encoding:
+        try:
+            return data.decode(encoding)
+        except (LookupError, UnicodeError) as error:
+            raise KilnError(f"{name} cannot be read as {encoding} ({error}). Correct --encoding.") from error
+    if (match := from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()) is None:
+        raise KilnError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8, or give --encoding, such as gbk.")
+    if match.encoding not in ("utf_8", "ascii") and not match.bom:
+        sample = next((line for line in str(match).splitlines() if not line.isascii()), str(match)).strip()
+        warn(f"{name} is not UTF-8, and was read as {match.encoding}: {sample!r:.80}. If wrong, give --encoding.")
+    return str(match)
 
 
 def _looks_like_json(texts: list[str]) -> bool:
@@ -146,6 +127,4 @@ def _line(number: int, value: Any) -> Line:
     prompt = fields.get("prompt")
     if isinstance(prompt, str) and "\0" in prompt:
         return Line(number, problem="It holds a NUL character, as damaged or joined files do. Retype the line.")
-    if isinstance(prompt, str) and _UNDECODED.search(prompt):
-        return Line(number, problem="It is not UTF-8 text. Save the file as UTF-8, or give --encoding, such as gbk.")
     return Line(number, fields)

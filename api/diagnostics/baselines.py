@@ -1,7 +1,6 @@
 """What `h3-kiln bench` sets beside our block: diffusers', ComfyUI's, and the matmuls and attention alone."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3ImageTransformerBlock
 
+from ...engine.formats.base import FP8
 from ...engine.kernels.kernel_set import KernelSet
-from ...engine.kernels.probes import RandomTensors, matrix_shapes
+from ...engine.kernels.probes import RandomTensors
 from ...engine.layout import MODALITIES, Layout
-from ...engine.quantised import FP8
 from ...engine.weights import Block, TransformerConfig
 from ...errors import KilnError
+from ...loaders.comfyui import comfyui_folder
 
 Tensor = torch.Tensor
 Step = Callable[[Tensor], Tensor]  # one block
@@ -40,7 +40,7 @@ class Case:
 def _fill(module: torch.nn.Module, tensors: dict[str, Tensor], case: Case, adaln: Tensor) -> None:
     tensors |= {"adaln_proj.linear.weight": adaln, "adaln_proj.linear.bias": case.modulation[:MODALITIES].flatten()}
     module.requires_grad_(False).load_state_dict(tensors, assign=True)
-    # Where widening is faster, a rival gets it too.
+    # Where widening is faster, the baselines get it too.
     for layer in module.modules():
         if case.kernels.dense == "widened" and isinstance(layer, torch.nn.Linear):
             layer.forward = functools.partial(case.kernels.linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
@@ -73,11 +73,9 @@ def gate_first(up: Tensor) -> Tensor:
 
 def find_core(folder: Path | None, device: torch.device) -> ModuleType | str:
     """ComfyUI's H3 model code, or why there is none."""
-    if folder is None and os.environ.get("COMFYUI_PATH"):
-        folder = Path(os.environ["COMFYUI_PATH"])
+    folder = folder or comfyui_folder()
     if folder is not None and not (folder / "comfy").is_dir():
         raise KilnError(f"{folder} is no ComfyUI. Give the folder that holds its main.py.")
-    folder = folder or next((p for p in Path(__file__).absolute().parents if (p / "comfy/ops.py").is_file()), None)
     if folder is None:
         return "no ComfyUI was found; name its folder with --comfyui"
     sys.path.append(str(folder))
@@ -115,7 +113,7 @@ def floor(case: Case, blocks: Sequence[Block]) -> list[Step]:
     wide = torch.bfloat16 if case.kernels.dense == "native" else torch.float32
     dtype = {"bf16": wide, "int8": torch.int8, "fp8": FP8}[kind]
     make = RandomTensors(case.modulation.device)
-    inputs = {width: make.normal(rows, width, std=20).to(dtype) for width in {k for _, k in matrix_shapes(config)}}
+    inputs = {width: make.normal(rows, width, std=20).to(dtype) for width in {k for _, k in config.matrix_shapes}}
     q, k, v = make.normal(3, rows, config.num_attention_heads, config.attention_head_dim)
     one = q.new_ones((), dtype=torch.float32)
 

@@ -11,20 +11,19 @@ from typing import Any
 import torch
 
 from ...engine.blocks.fast_block import FastBlocks
+from ...engine.formats import matrix_bytes, to_matrix
 from ...engine.kernels.kernel_set import ATTENTIONS, KernelSet
-from ...engine.kernels.probes import RandomTensors, matrix_shapes, relative_error, seconds
+from ...engine.kernels.probes import RandomTensors, relative_error, seconds
+from ...engine.kernels.trial import LORA_RANK, Trial
 from ...engine.layout import MODALITIES
 from ...engine.progress import Progress
-from ...engine.quantised import marker_for, matrix_from, quantise
-from ...engine.weights import Block, TransformerConfig
+from ...engine.weights import RELEASED, Block
 from ...errors import NoRoomError
 from ...memory.budget import budget, gigabytes, release_unused
-from ...memory.kernel_cache import LOSSY_TOLERANCE, Trial, choose_kernels, device_name, versions
-from . import baselines as rivals
+from ...memory.kernel_cache import choose_kernels, device_name, versions
+from . import baselines
 from .baselines import Case, Step
 
-RELEASED = TransformerConfig(5376, 56, 128, 14336, num_layers=50, num_refiner_layers=2, in_channels=24, text_dim=5120)
-BYTES_A_WEIGHT = {"bf16": 0.0, "int8": 1.0, "fp8": 1.0, "nvfp4": 0.57, "w4a8": 0.57}  # beside the bf16 blocks
 # How far one block may be off stock's, with weights and activations both quantised.
 LIMITS = {"ours bf16": 0.03, "ours int8": 0.07, "ours fp8": 0.17, "ours nvfp4": 0.55}
 Say = Callable[[str], None]
@@ -33,8 +32,9 @@ Say = Callable[[str], None]
 def _layers(device: torch.device, wanted: int | None, precisions: Sequence[str], rows: int, widened: bool) -> int:
     c = RELEASED
     # The bf16 blocks, ComfyUI's reordered `up`, the quantised ones and the floor's fp32 copy.
-    layer = sum(map(math.prod, matrix_shapes(c))) * (3 + sum(map(BYTES_A_WEIGHT.__getitem__, precisions)) + 4 * widened)
-    # Stock's AdaLN, the floors' inputs and the largest rival's temporaries.
+    layer = sum(map(math.prod, c.matrix_shapes)) * (3 + 4 * widened)
+    layer += sum(matrix_bytes(shape, p) for shape in c.matrix_shapes for p in precisions if p != "bf16")
+    # Stock's AdaLN, the floors' inputs and the largest baseline's temporaries.
     rest = 18 * c.hidden_size**2 + rows * (24 * c.hidden_size + 26 * c.inner_dim + 16 * c.ffn_dim)
     room = budget(device).device
     layers = wanted or max(1, min(4 if device.type == "cuda" else 1, int((room - rest) // layer)))
@@ -56,16 +56,16 @@ def _checks(device: torch.device, chosen: Mapping[str, KernelSet]) -> list[dict[
             names = trial.candidates(slot, kernels)
             if len(names) == 1 or f"{prefix}={names[0]}" in checks:
                 continue
-            faults, times = trial.contest(slot, kernels, names, timed=True)
+            tried = trial.contest(slot, kernels, names, timed=True)
             for name in names:
-                verdict = faults.get(name, "agrees") + "; in use" * (getattr(kernels, slot) == name)
-                checks[f"{prefix}={name}"] = {"seconds": times.get(name), "verdict": verdict}
-    work = trial.work("sdpa")
+                verdict = tried.faults.get(name, "agrees") + "; in use" * (getattr(kernels, slot) == name)
+                checks[f"{prefix}={name}"] = {"seconds": tried.seconds.get(name), "verdict": verdict}
     for name in ATTENTIONS[1:] if device.type == "cuda" else ():
-        lossy = replace(kernels, attention=name)
-        fault = trial.fault(work, lossy, work(kernels)(), LOSSY_TOLERANCE)
-        time = None if fault else min(seconds(work(lossy), device) for _ in range(5))
-        checks[f"attention={name}"] = {"seconds": time, "verdict": fault or "agrees, lossy"}
+        tried = trial.contest("attention", kernels, [name], timed=True)
+        checks[f"attention={name}"] = {
+            "seconds": tried.seconds.get(name),
+            "verdict": tried.faults.get(name, "agrees, lossy"),
+        }
     return [{"kernel": name, **check} for name, check in checks.items()]
 
 
@@ -74,8 +74,8 @@ def _quantised(block: Block, precision: str, make: RandomTensors) -> Block:
         return block
     if precision == "w4a8":  # it only comes from files, so these weights are not the others'
         return make.block(RELEASED, precision)
-    weights = block.qkv.dense(), block.out.dense(), rivals.gate_first(block.up.dense()), block.down.dense()
-    qkv, out, up, down = (matrix_from(quantise(w, precision), marker_for(precision, w.shape[1])) for w in weights)
+    weights = block.qkv.dense(), block.out.dense(), baselines.gate_first(block.up.dense()), block.down.dense()
+    qkv, out, up, down = (to_matrix(weight, precision) for weight in weights)
     return replace(block, qkv=qkv, out=out, up=up, down=down, gate_first=True)
 
 
@@ -104,16 +104,23 @@ def _case(
     x = RandomTensors(case.modulation.device).normal(case.layout.rows, RELEASED.hidden_size, std=0.1)
     builders: dict[str, Callable[[], Sequence[Step]]] = {}
 
-    def ours(precision: str) -> Sequence[Step]:
-        runner = FastBlocks(RELEASED, case.layout, chosen[precision])
-        return [functools.partial(runner, block=b, modulation=case.modulation, last=False) for b in blocks[precision]]
+    def ours(precision: str, lora: bool) -> Sequence[Step]:
+        kernels = choose_kernels(x.device, RELEASED, precision, "exact", Progress(), lora=lora)
+        runner, branches = (
+            FastBlocks(RELEASED, case.layout, kernels),
+            RandomTensors(x.device).lora(RELEASED, LORA_RANK, 0.3),
+        )
+        adapted = (replace(block, branches=branches if lora else {}) for block in blocks[precision])
+        return [functools.partial(runner, block=block, modulation=case.modulation, last=False) for block in adapted]
 
-    builders |= {f"ours {precision}": functools.partial(ours, precision) for precision in chosen}
+    builders |= {
+        f"ours {p}{' + LoRA' * lora}": functools.partial(ours, p, lora) for p in chosen for lora in (False, True)
+    }
     if not isinstance(core, str):
-        builders["ComfyUI"] = functools.partial(rivals.core, core, case, blocks["bf16"])
+        builders["ComfyUI"] = functools.partial(baselines.core, core, case, blocks["bf16"])
     for kind in ("bf16", *(p for p in ("int8", "fp8") if p in chosen and chosen[p].matmul != "decoded")):
-        builders[f"floor {kind}"] = functools.partial(rivals.floor, case, blocks[kind])
-    contenders: dict[str, Sequence[Step]] = {"stock": rivals.stock(case, blocks["bf16"])}
+        builders[f"floor {kind}"] = functools.partial(baselines.floor, case, blocks[kind])
+    contenders: dict[str, Sequence[Step]] = {"stock": baselines.stock(case, blocks["bf16"])}
     expected, errors = contenders["stock"][0](x), {}
     for who, build in builders.items():
         say(f"  checking {who}")
@@ -148,7 +155,7 @@ def measure(
 ) -> dict[str, Any]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    core = rivals.find_core(comfyui, device)
+    core = baselines.find_core(comfyui, device)
     notes = [f"ComfyUI's block is left out: {core}."] if isinstance(core, str) else []
     plain = choose_kernels(device, RELEASED, "bf16", "exact", Progress())
     rows = max(text + sum(side * side for side in sides) for text, *sides in cases.values())

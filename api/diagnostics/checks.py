@@ -1,21 +1,22 @@
 """What `h3-kiln doctor` looks at. Any library may be the broken one, so each check imports its own."""
 
-import dataclasses
 import functools
+import importlib.util
 import io
-import math
 import os
 import platform
 import shutil
+import sysconfig
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ... import libraries, settings
 from ...errors import KilnError
+from ...loaders.comfyui import locate, model_folders
 from ...loaders.find import MINIATURE, OFFICIAL, SUBFOLDERS
 from ...loaders.open import TRANSFORMER_PRECISIONS, open_encoder, open_transformer, open_vae
-from ..models import Models, locate, model_folders
+from ..models import Models
+from .findings import NOTE, OK, PROBLEM, WARNING, Finding, Findings, guarded
 
 if TYPE_CHECKING:
     import torch
@@ -24,52 +25,34 @@ if TYPE_CHECKING:
     from ...loaders.handles import TransformerHandle
     from ...memory.placement import Needs
 
-OK, NOTE, WARNING, PROBLEM = "ok", "note", "warning", "PROBLEM"
 PRECISIONS = TRANSFORMER_PRECISIONS[1:]
 SIDES = (1024, 2048, 4096)
 PROMPT_TOKENS = 200
-REQUIRED = ("torch", "torchvision", *libraries.LOWEST, "safetensors", "huggingface_hub", "aiohttp", "prometheus-client")
+REQUIRED: tuple[str, ...] = ("torch", "torchvision", *libraries.LOWEST, "safetensors", "huggingface_hub")
+REQUIRED += ("aiohttp", "cachetools", "charset-normalizer", "httpx2", "prometheus-client", "pydantic")
 OPTIONAL = ("triton", "comfy-kitchen", "sageattention", "ray")
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: str
-    text: str  # for a warning or a problem, with its remedy
-
-
-Findings = Iterator[Finding]
-
-
-def _guarded(check: Callable[[], Findings]) -> Findings:
-    try:
-        yield from check()
-    except KilnError as error:
-        yield Finding(PROBLEM, str(error))
-    except Exception as error:  # a broken native library can raise anything
-        yield Finding(PROBLEM, f"{type(error).__name__}: {error}. Reinstall the library that this names.")
 
 
 def examine(
     device_name: str | None, wanted: Mapping[str, Any], server: str | None, kernels: bool
 ) -> Iterator[tuple[str, Findings]]:
-    found = list(_guarded(check_libraries))
+    found = list(guarded(check_libraries))
     yield "Libraries", iter(found)
     if any(finding.level == PROBLEM for finding in found):
         yield "Device, models and kernels", iter([Finding(NOTE, "Not checked until the libraries work.")])
     else:
-        from ..runner import find_device
+        from ...engine.devices import find_device
 
         device = find_device(device_name)
-        yield "Device", _guarded(lambda: check_device(device))
-        yield "Caches", _guarded(check_cache)
-        yield "Models", _guarded(lambda: check_models(wanted))
-        yield "What fits", _guarded(lambda: check_fit(device, wanted))
-        yield "bitsandbytes", _guarded(lambda: check_nf4(device))
+        yield "Device", guarded(lambda: check_device(device))
+        yield "Caches", guarded(check_cache)
+        yield "Models", guarded(lambda: check_models(wanted))
+        yield "What fits", guarded(lambda: check_fit(device, wanted))
+        yield "bitsandbytes", guarded(lambda: check_nf4(device))
         if kernels:
-            yield "Kernels", _guarded(lambda: check_kernels(device, wanted))
+            yield "Kernels", guarded(lambda: check_kernels(device, wanted))
     if server:
-        yield "ComfyUI", _guarded(lambda: check_comfyui(server))
+        yield "ComfyUI", guarded(lambda: check_comfyui(server))
 
 
 def check_libraries() -> Findings:
@@ -79,8 +62,7 @@ def check_libraries() -> Findings:
     yield Finding(OK, ", ".join(f"{name} {version}" for name, version in versions.items() if name not in missing))
     for name in missing:
         how = "the build for your device, from pytorch.org" if name.startswith("torch") else f"it: pip install {name}"
-        # bitsandbytes has a check of its own, and the last serves only /metrics.
-        level = WARNING if name in ("bitsandbytes", "prometheus-client") else PROBLEM
+        level = WARNING if name == "bitsandbytes" else PROBLEM  # only nf4 needs it, and that has a check of its own
         yield Finding(level, f"{name} is not installed. Install {how}.")
     yield Finding(NOTE, "Optional: " + ", ".join(f"{name} {libraries.version(name)}" for name in OPTIONAL))
     if "torch" not in missing:
@@ -107,14 +89,30 @@ def check_device(device: "torch.device") -> Findings:
             f"An NVIDIA driver is installed, but torch {torch.__version__} sees no GPU. Install a CUDA build of torch "
             "(CUDA 13 on a GB10), and check CUDA_VISIBLE_DEVICES.",
         )
-    for claim in process_claims.others("host" if unified else str(torch.cuda.get_device_properties(device).uuid)):
+    for claim in process_claims.others(budget.pool_name(device)):
         yield Finding(
             WARNING if claim.held + claim.working > readings.ram_total // 20 else NOTE,
-            f"Another H3 Kiln process ({claim.program}, pid {claim.pid}) holds {size(claim.held + claim.working)}. "
-            "Share it with `generate --server`, or stop it.",
+            f"Another {claim} holds {size(claim.held + claim.working)}. Share it with `generate --server`, or stop it.",
         )
+    if cuda:
+        yield from check_compiler()
     if cuda and unified:
         yield from gb10_traps(psutil.swap_memory().total, psutil.virtual_memory(), os.environ)
+
+
+def check_compiler() -> Findings:
+    """Triton builds a launcher in C for each kernel."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+    present = {"Triton": importlib.util.find_spec("triton"), "a C compiler": compiler, "Python's headers": headers}
+    if missing := [name for name, found in present.items() if not found]:
+        yield Finding(
+            WARNING,
+            f"The fused kernels cannot be compiled without {' and '.join(missing)}, so sampling is slower, and fp8 "
+            "slower than bf16. On Ubuntu: apt install build-essential python3-dev, and pip install triton.",
+        )
+    else:
+        yield Finding(OK, "Triton, a C compiler and Python's headers are there for the fused kernels")
 
 
 def gb10_traps(swap: int, memory: Any, environment: Mapping[str, str]) -> Findings:
@@ -195,9 +193,7 @@ def check_models(wanted: Mapping[str, Any]) -> Findings:
         level = PROBLEM if OFFICIAL in wanted.values() else WARNING
         yield Finding(level, f"{OFFICIAL} is not on this machine. Run `h3-kiln download`, or choose a --model.")
     elif chosen.loras or (chosen.precision, chosen.encoder_precision) != ("auto", "auto"):
-        warnings: list[str] = []
-        chosen.open(locate, warnings.append)
-        yield from (Finding(WARNING, text) for text in warnings)
+        yield from (Finding(WARNING, text) for text in chosen.open(locate).warnings)
 
 
 def _transformers(wanted: Mapping[str, Any]) -> dict[str, "TransformerHandle"]:
@@ -214,28 +210,29 @@ def _transformers(wanted: Mapping[str, Any]) -> dict[str, "TransformerHandle"]:
 
 def _released_needs(precision: str, side: int, device: "torch.device") -> "Needs":
     """From the published shapes alone, for before the download."""
+    from ...engine.formats import matrix_bytes
     from ...engine.kernels.kernel_set import KernelSet
-    from ...engine.kernels.probes import matrix_shapes
+    from ...engine.weights import RELEASED
     from ...loaders.component import Component, Unit
     from ...memory import estimates
     from ...memory.placement import Needs
-    from .benchmark import BYTES_A_WEIGHT, RELEASED
 
-    weights = sum(map(math.prod, matrix_shapes(RELEASED)))
-    sizes = dict.fromkeys(RELEASED.block_units, BYTES_A_WEIGHT[precision] or 2) | dict.fromkeys(
-        RELEASED.refiner_units, 2
-    )
-    units = {name: Unit(int(weights * each), lambda *_: {}) for name, each in sizes.items()}
+    precisions = dict.fromkeys(RELEASED.block_units, precision) | dict.fromkeys(RELEASED.refiner_units, "bf16")
+    sizes = {
+        name: sum(matrix_bytes(shape, each) for shape in RELEASED.matrix_shapes) for name, each in precisions.items()
+    }
+    units = {name: Unit(size, lambda *_: {}) for name, size in sizes.items()}
     work = estimates.sampling(RELEASED, PROMPT_TOKENS + (side // 32) ** 2, precision, KernelSet(), device)
     return Needs("sampling", Component("transformer", OFFICIAL, precision, (), units), [], list(units), work)
 
 
 def check_fit(device: "torch.device", wanted: Mapping[str, Any]) -> Findings:
-    from ...engine.conditioning import EncoderIdentity
+    from ...engine.conditioning import EncoderIdentity, Outline
     from ...engine.kernels.kernel_set import KernelSet
     from ...memory.budget import gigabytes
     from ...memory.weight_cache import CACHE
-    from ...pipeline.job import Job, Outline
+    from ...pipeline.job import Job
+    from ...pipeline.needs import of_sampling
     from ...pipeline.request import Request
 
     room, chosen = CACHE.budget(device).device, Models.choose(**wanted)
@@ -247,14 +244,15 @@ def check_fit(device: "torch.device", wanted: Mapping[str, Any]) -> Findings:
     def needs(precision: str, side: int) -> "Needs":
         if not handles:
             return _released_needs(precision, side, device)
-        outline = Outline(EncoderIdentity("", "", 0), PROMPT_TOKENS)
-        return Job(handles[precision], vae, outline, Request(side, side, min_canvas=32), device).sampling(KernelSet())
+        outline = Outline(EncoderIdentity("", "", handles[precision].config.text_dim), PROMPT_TOKENS)
+        job = Job(handles[precision], vae, outline, Request(width=side, height=side, min_canvas=32))
+        return of_sampling(job, KernelSet(), device)
 
     rows, any_runs = [["", *(f"{side}x{side}" for side in SIDES)]], False
     for precision in handles or PRECISIONS:
         rows.append([precision])
         for stage in (needs(precision, side) for side in SIDES):
-            whole, least = stage.peak(stage.layers, False, device), stage.least(device)
+            whole, least = stage.whole(device), stage.least(device)
             verdict = "resident" if whole <= room else "streamed" if least <= room else "too large"
             rows[-1].append(f"{verdict} ({gigabytes(whole if least <= room else least)})")
             any_runs |= least <= room
@@ -293,11 +291,11 @@ def check_nf4(device: "torch.device") -> Findings:
 
 def check_kernels(device: "torch.device", wanted: Mapping[str, Any]) -> Findings:
     """Each candidate against the plain one, afresh. `h3-kiln bench` times them."""
-    import torch
 
+    from ...engine.kernels.trial import Trial
     from ...engine.progress import Progress
-    from ...memory.kernel_cache import Trial, choose_kernels
-    from .benchmark import RELEASED
+    from ...engine.weights import RELEASED
+    from ...memory.kernel_cache import choose_kernels
 
     configs: dict[str, TransformerConfig] = {name: handle.config for name, handle in _transformers(wanted).items()}
     seen = set()
@@ -310,13 +308,12 @@ def check_kernels(device: "torch.device", wanted: Mapping[str, Any]) -> Findings
             if label in seen or not names:
                 continue
             seen.add(label)
-            with torch.inference_mode():
-                faults, _ = trial.contest(slot, kernels, names, timed=False)
+            faults = trial.contest(slot, kernels, names, timed=False).faults
             for name in names:
                 if name not in faults:
                     yield Finding(OK, f"{label}={name} works")
                 else:
-                    needs = {"kitchen": "comfy-kitchen", "compiled": "triton and a C compiler"}.get(
+                    needs = {"kitchen": "comfy-kitchen", "compiled": "triton, a C compiler and Python's headers"}.get(
                         name, "a newer torch"
                     )
                     yield Finding(WARNING, f"{label}={name}: {faults[name]}. The next one is used; this needs {needs}.")
@@ -335,10 +332,9 @@ def check_comfyui(url: str) -> Findings:
     """The routes queue real graphs, so these two pictures try the nodes, the queue and core's picture nodes."""
     from PIL import Image
 
+    from ...pipeline import images
     from ...pipeline.request import Request
-    from .. import images
     from ..http.client import Remote
-    from ..order import Order
 
     remote = Remote(
         url,
@@ -350,17 +346,15 @@ def check_comfyui(url: str) -> Findings:
         raise KilnError(f"{remote.url} is not a ComfyUI. Give --server the address that you open in the browser.")
     yield Finding(OK, f"ComfyUI {version} at {remote.url} has loaded the pack")
     made = functools.partial(remote.make, waiting=lambda text: print(f"  waiting {text}", flush=True))
-    order = Order("a red circle on a blue background", Request(256, 256, min_canvas=32))
-    png = made(order)[0]
+    request = Request(prompt="a red circle on a blue background", width=256, height=256, min_canvas=32)
+    png = made(request)[0]
     picture = Image.open(io.BytesIO(png))
     if picture.size != (256, 256) or all(low == high for low, high in picture.getextrema()):  # type: ignore[misc]
         raise KilnError("The miniature gave a blank or misshapen picture there. Read ComfyUI's log, and report it.")
     yield Finding(OK, "The miniature made a picture there, now in the output folder under h3-kiln")
     mask, kept = Image.new("RGBA", picture.size, "black"), (0, 0, 256, 64)
     mask.paste((0, 0, 0, 0), (64, 64, 192, 192))
-    edit = dataclasses.replace(
-        order, prompt="make the shape in <Picture 1> green", images=(png,), mask=images.encode(mask)
-    )
+    edit = request.replace(prompt="make the shape in <Picture 1> green", images=(png,), mask=images.encode(mask))
     edited = Image.open(io.BytesIO(made(edit)[0]))
     if edited.crop(kept).tobytes() != picture.crop(kept).tobytes() or edited.tobytes() == picture.tobytes():
         raise KilnError(

@@ -12,9 +12,7 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from ...engine.pictures.references import MAX_PICTURES
-from ...errors import KilnError
-from ..fields import FieldError
-from ..images import TooLargeError
+from ...errors import KilnError, TooLargeError
 from .errors import ApiError, client_left
 
 MAX_TEXT_BYTES = 2 * 10**6
@@ -91,12 +89,12 @@ async def _form(request: web.Request, folder: Path) -> Body:
             raise KilnError(f"A form has at most {MAX_PARTS} parts, each with a name and none nested.")
         name = part.name
         if name in body.fields or (name == "mask" and body.mask):
-            raise FieldError(name, f"{name:.80} is given twice. Give it once.")
+            raise KilnError(f"{name:.80} is given twice. Give it once.", name)
         if name == "mask" or re.fullmatch(r"image(\[\d*\])?", name):
             if name != "mask" and len(body.images) == MAX_PICTURES:
-                raise FieldError("image", f"The model takes {MAX_PICTURES} pictures at most. Remove some.")
+                raise KilnError(f"The model takes {MAX_PICTURES} pictures at most. Remove some.", "image")
             if name[6:-1] not in ("", str(len(body.images))):
-                raise FieldError("image", f"{name:.80} is out of order. Number the pictures from 0, or use image[].")
+                raise KilnError(f"{name:.80} is out of order. Number the pictures from 0, or use image[].", "image")
             path = folder / f"upload-{parts}"
             with path.open("wb") as file:
                 async for chunk in chunks(part):
@@ -109,7 +107,7 @@ async def _form(request: web.Request, folder: Path) -> Body:
             else:
                 body.images.append(path)
         elif part.filename and name != "prompt":
-            raise FieldError(name, f"A file was sent as {name:.80}. Send pictures as image or image[], a mask as mask.")
+            raise KilnError(f"A file was sent as {name:.80}. Send pictures as image or image[], a mask as mask.", name)
         else:
             data = bytearray()
             async for chunk in chunks(part):

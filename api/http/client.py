@@ -1,19 +1,17 @@
 """A running ComfyUI or `h3-kiln serve`, through its routes. They delete uploads, and drop the job if we leave."""
 
-import asyncio
 import base64
-import dataclasses
 import json
-import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import aiohttp
+import httpx2
 
+from ... import settings
 from ...errors import KilnError
-from ..order import Order
+from ...pipeline.request import Request
 
 RETRY_SECONDS = 2
 
@@ -41,45 +39,28 @@ class Remote:
             )
         self.served = config.get("models")
 
-    def call(self, url: str, body: Callable[[], Any] | None = None) -> tuple[int, bool, dict[str, Any]]:
+    def call(self, url: str, **body: Any) -> tuple[int, bool, dict[str, Any]]:
         """The status, whether trying again may help, and the JSON."""
-
-        async def call() -> tuple[int, bool, dict[str, Any]]:
-            key = os.environ.get("H3_KILN_API_KEY", "").strip()
-            headers = {"Authorization": f"Bearer {key}"} if key else {}
-            timeout = aiohttp.ClientTimeout(None if body else 60, sock_connect=30)
-            async with (
-                aiohttp.ClientSession(headers=headers, timeout=timeout) as session,
-                session.request("POST" if body else "GET", url, data=body() if body else None) as response,
-            ):
-                answer = await response.json() if response.content_type == "application/json" else {}
-                return response.status, "Retry-After" in response.headers, answer if isinstance(answer, dict) else {}
-
+        headers = {b"Authorization": f"Bearer {key}".encode()} if (key := settings.api_key()) else {}
+        method, timeout = ("POST", httpx2.Timeout(None, connect=30)) if body else ("GET", 60)
         try:
-            return asyncio.run(call())
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            response = httpx2.request(
+                method, url, headers=headers, timeout=timeout, trust_env=False, follow_redirects=True, **body
+            )
+            answer = response.json() if "json" in response.headers.get("Content-Type", "") else {}
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
             raise ServerError(f"No answer from {self.url} ({error}). Check that it runs, and the address.") from error
+        return response.status_code, "Retry-After" in response.headers, answer if isinstance(answer, dict) else {}
 
-    def make(self, order: Order, waiting: Callable[[str], None] = lambda _: None) -> tuple[bytes, list[str]]:
-        """One picture's PNG, and the warnings. The order's pictures are paths or bytes."""
-        fields = dataclasses.asdict(order.request) | {"prompt": order.prompt, "soft_start": order.soft_start}
-        fields |= {"n": fields.pop("batch_size"), "models": json.dumps(self._wanted)}
-        sources = [("image[]", image) for image in order.images] + [("mask", order.mask)] * (order.mask is not None)
-        files = [
-            (part, f"{part}.png", source) if isinstance(source, bytes) else (part, *_named(Path(str(source))))
-            for part, source in sources
-        ]
-
-        def body() -> Any:
-            if not files:
-                return aiohttp.JsonPayload(fields)
-            form = aiohttp.FormData({name: str(value) for name, value in fields.items()}, quote_fields=False)
-            for part, name, data in files:
-                form.add_field(part, data, filename=name)
-            return form
-
+    def make(self, request: Request, waiting: Callable[[str], None] = lambda _: None) -> tuple[bytes, list[str]]:
+        """One picture's PNG, and the warnings. The request's pictures are paths or bytes."""
+        fields = request.settings | {"prompt": request.prompt, "models": json.dumps(self._wanted)}
+        fields["n"] = fields.pop("batch_size")
+        sources = [*(("image[]", image) for image in request.images), ("mask", request.mask)]
+        files = [(part, _named(part, source)) for part, source in sources if source is not None]
+        body = {"data": fields, "files": files} if files else {"json": fields}
         while True:
-            status, retry, answer = self.call(f"{self._base}/images/{'edits' if files else 'generations'}", body)
+            status, retry, answer = self.call(f"{self._base}/images/{'edits' if files else 'generations'}", **body)
             if status == 200 and "data" in answer:
                 return base64.b64decode(answer["data"][0]["b64_json"]), answer["warnings"]
             error = answer["error"] if isinstance(answer.get("error"), dict) else {}
@@ -91,7 +72,9 @@ class Remote:
             time.sleep(RETRY_SECONDS)
 
 
-def _named(path: Path) -> tuple[str, bytes]:
+def _named(part: str, path: Path | bytes) -> tuple[str, bytes]:
+    if isinstance(path, bytes):
+        return f"{part}.png", path
     try:
         return path.name, path.read_bytes()
     except OSError as error:

@@ -2,17 +2,10 @@
 
 from aiohttp import web
 
-from ...cluster.options import ClusterError
-from ...errors import KilnError, NoRoomError, NotFiniteError
-from ..images import TooLargeError
+from ...errors import KilnError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_BY_KIND = {
-    NoRoomError.__name__: (400, "insufficient_memory"),
-    NotFiniteError.__name__: (500, "not_finite"),
-    ClusterError.__name__: (500, "cluster_failed"),
-    TooLargeError.__name__: (413, "too_large"),
-}
+_STATUS = {"too_large": 413, "not_finite": 500, "cluster_failed": 500, "busy": 503}  # any other is the client's 400
 
 
 class ApiError(Exception):
@@ -21,13 +14,8 @@ class ApiError(Exception):
         self.status, self.code, self.param, self.retry = status, code, param, retry
 
     @classmethod
-    def of_kind(cls, kind: str, message: str, param: str | None = None) -> "ApiError":
-        """For a KilnError. ComfyUI hands on only the name of its class."""
-        return cls(*_BY_KIND.get(kind, (400, "invalid_value")), message, param)
-
-    @classmethod
     def of(cls, error: KilnError) -> "ApiError":
-        return cls.of_kind(type(error).__name__, str(error), getattr(error, "field", None))
+        return cls(_STATUS.get(error.code, 400), error.code, str(error), error.field)
 
     def body(self) -> dict[str, object]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")

@@ -7,7 +7,6 @@ import functools
 import hmac
 import io
 import json
-import os
 import secrets
 import struct
 import tempfile
@@ -15,20 +14,23 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from aiohttp import web
 from PIL import Image
+from pydantic import Field
 
+from ... import settings
 from ...engine.pictures.references import MAX_PICTURES
 from ...engine.progress import log
 from ...errors import KilnError
-from ...pipeline.request import Request
-from .. import fields, images
-from ..fields import FieldError
+from ...pipeline import images
+from ...pipeline.fields import Fields
+from ...pipeline.pictures import decode_pictures
+from ...pipeline.request import MAX_TOTAL_PIXELS, Request
+from .. import fields
 from ..graph import labelled
 from ..models import Models
-from ..order import DEFAULT_SIDE, MAX_TOTAL_PIXELS, Order
 from . import body as http_body
 from .body import Body
 from .errors import ApiError, client_left
@@ -63,66 +65,60 @@ class Backend(Protocol):
     async def check(self) -> None:
         """Raises an ApiError if no picture could be made now."""
 
-    async def run(self, models: Models, order: Order, gone: Callable[[], bool]) -> Finished:
-        """The order's pictures are PNG files by now. `gone` tells whether its client has disconnected."""
+    async def run(self, models: Models, request: Request, gone: Callable[[], bool]) -> Finished:
+        """The request's pictures are PNG files by now. `gone` tells whether its client has disconnected."""
 
 
 def queue_depth() -> int:
     try:
-        return fields.whole(fields.present(os.environ), "H3_KILN_QUEUE_DEPTH", QUEUE_DEPTH, 1, 10_000)
+        return int(
+            settings.number("H3_KILN_QUEUE_DEPTH", "a whole number from 1 to 10000", 1, 10_000, True) or QUEUE_DEPTH
+        )
     except KilnError as error:
         raise ApiError(503, "bad_setting", str(error)) from error
 
 
 def _authorise(request: web.Request) -> None:
-    if key := os.environ.get("H3_KILN_API_KEY", "").strip():
+    if key := settings.api_key():
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         same = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given.strip(), key)))
         if scheme.lower() != "bearer" or not same:
             raise ApiError(401, "invalid_api_key", "The API key is missing or wrong. Send it as a bearer token.")
 
 
-@dataclass(frozen=True)
-class _Reply:
+class _Reply(Fields):
     """How the client wants its pictures."""
 
-    format: str
-    quality: int
-    as_url: bool
+    n: int = Field(default=1, ge=1, le=MAX_N)
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: int = Field(default=95, ge=0, le=100)
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    stream: bool = False
 
     @classmethod
     def take(cls, given: dict[str, Any], served: Models, warn: images.Warn) -> "_Reply":
         """Removes the fields that only a route has."""
-        for name, asked in (
-            ("stream", fields.flag(given, "stream")),
-            ("background", given.get("background") == "transparent"),
-        ):
-            if asked:
-                raise FieldError(name, f"{name} is {given[name]}, but pictures come whole and opaque. Leave it out.")
-        if str(given.get("model", MODEL)).lower() not in (MODEL, served.model.lower()):
-            warn(f"There is no model {given['model']!r:.80} here. The picture is from {MODEL}.")
         if given.get("output_format") == "jpg":
             given["output_format"] = "jpeg"
-        reply = cls(
-            fields.choice(given, "output_format", images.WRITTEN),
-            fields.whole(given, "output_compression", 95, 0, 100),
-            fields.choice(given, "response_format", ("b64_json", "url")) == "url",
-        )
+        reply = cls(**fields.among(given, cls.described()))
+        for name, asked in (("stream", reply.stream), ("background", given.get("background") == "transparent")):
+            if asked:
+                raise KilnError(f"{name} is {given[name]}, but pictures come whole and opaque. Leave it out.", name)
+        if str(given.get("model", MODEL)).lower() not in (MODEL, served.model.lower()):
+            warn(f"There is no model {given['model']!r:.80} here. The picture is from {MODEL}.")
         harmless = [name for name, value in _HARMLESS.items() if given.get(name) in (value, "auto")]
         for name in (*REPLY_FIELDS, *harmless, "stream", "user", "safety_identifier"):
             given.pop(name, None)
         return reply
 
 
-def _normalised(order: Order, folder: Path, warn: images.Warn) -> Order:
+def _normalised(request: Request, folder: Path, warn: images.Warn) -> Request:
     """With each upload decoded and written as a plain PNG, which every reader takes the same way."""
-    decoded = order.decoded(warn)
-    paths = []
-    for number, image in enumerate([*decoded.pictures, *filter(None, [decoded.mask])], 1):
-        paths.append(folder / f"{number}.png")
-        image.save(paths[-1], compress_level=0)
-    mask = paths.pop() if decoded.mask else None
-    return dataclasses.replace(order, request=decoded.request, images=tuple(paths), mask=mask)
+    decoded, paths = decode_pictures(request, warn), {}
+    for number, (name, image) in enumerate(decoded.sources.items(), 1):
+        paths[name] = folder / f"{number}.png"
+        image.save(paths[name], compress_level=0)
+    return decoded.with_sources(paths)
 
 
 class Service:
@@ -161,7 +157,7 @@ class Service:
                 log.exception("H3 Kiln: %s failed", path)
                 response = ApiError(500, "internal_error", f"{type(error).__name__}: {error}").response()
             if path.startswith("/v1/images/"):
-                self.metrics.requests[path.rpartition("/")[2], response.status] += 1
+                self.metrics.requests.labels(path.rpartition("/")[2], response.status).inc()
             return response
 
         return guarded
@@ -181,18 +177,18 @@ class Service:
     async def _answer(self, route: str, request: web.Request, body: Body, folder: Path, started: float) -> web.Response:
         given, warnings = fields.present(body.fields), list[str]()
         if route == "edits" and not body.images:
-            raise FieldError("image", "An edit needs a picture. Send a multipart form with files as image or image[].")
+            raise KilnError("An edit needs a picture. Send a multipart form with files as image or image[].", "image")
         if route == "generations" and (body.images or given.keys() & {"image", "images", "mask"}):
-            raise FieldError("image", "This route takes no pictures. Send them to /v1/images/edits.")
+            raise KilnError("This route takes no pictures. Send them to /v1/images/edits.", "image")
         wanted = given.get("models", {})
         models = self.backend.models(
             wanted if isinstance(wanted, dict) else http_body.parse_object(str(wanted), "models")
         )
         reply = _Reply.take(given, models, warnings.append)
-        order = runnable = fields.order_from(given, body.images, body.mask, MAX_N, warnings.append)
+        asked = runnable = fields.request_from(given, body.images, body.mask, warnings.append)
         if body.images:
             async with self._decoding:
-                runnable = await asyncio.to_thread(_normalised, order, folder, warnings.append)
+                runnable = await asyncio.to_thread(_normalised, asked, folder, warnings.append)
 
         def gone() -> bool:
             return request.transport is None or request.transport.is_closing()
@@ -200,28 +196,32 @@ class Service:
         finished = await self.backend.run(models, runnable, gone)
         if gone():
             raise client_left()
-        names = [body.names[path] for path in (*body.images, *filter(None, [body.mask]))]
-        files = await asyncio.to_thread(_files, finished.pngs, reply, models, order, names)
+        named = asked.with_sources({name: body.names[path] for name, path in asked.sources.items()})
+        files, as_url = (
+            await asyncio.to_thread(_files, finished.pngs, reply, models, named),
+            reply.response_format == "url",
+        )
         data = [
-            {"seed": seed} | ({"url": self._keep(request, file, reply.format)} if reply.as_url else {})
-            for file, seed in zip(files, order.request.seeds, strict=True)
+            {"seed": seed} | ({"url": self._keep(request, file, reply.output_format)} if as_url else {})
+            for file, seed in zip(files, asked.seeds, strict=True)
         ]
         size = "{}x{}".format(*struct.unpack_from(">II", finished.pngs[0], 16))
         head = {
             "created": int(time.time()),
             "model": MODEL,
-            "seed": order.request.seed,
+            "seed": asked.seed,
             "elapsed_seconds": round(time.perf_counter() - started, 3),
-            "output_format": reply.format,
-            "params_used": _params(models, order.request) | {"size": size, "seed": order.request.seed},
+            "output_format": reply.output_format,
+            "params_used": _params(models, asked) | {"size": size, "seed": asked.seed},
             "warnings": warnings + finished.warnings,
         }
-        payload = await asyncio.to_thread(_payload, head, data, [] if reply.as_url else files)
-        self.metrics.observe(len(files), time.perf_counter() - started)
+        payload = await asyncio.to_thread(_payload, head, data, [] if as_url else files)
+        self.metrics.pictures.inc(len(files))
+        self.metrics.seconds.observe(time.perf_counter() - started)
         return web.Response(body=payload, content_type="application/json")
 
     @functools.cached_property
-    def _shelf(self) -> "tempfile.TemporaryDirectory[str]":
+    def _links(self) -> "tempfile.TemporaryDirectory[str]":
         # ComfyUI runs no clean-up when it is terminated, but it empties its own temporary folder at the next start.
         return tempfile.TemporaryDirectory(prefix="h3-kiln-files-", dir=self.backend.scratch())
 
@@ -229,21 +229,21 @@ class Service:
         for name, made in list(self._kept.items()):
             if len(self._kept) > KEPT_FILES or time.monotonic() - made > KEPT_SECONDS:
                 del self._kept[name]
-                Path(self._shelf.name, name).unlink(missing_ok=True)
+                Path(self._links.name, name).unlink(missing_ok=True)
 
     def _keep(self, request: web.Request, file: bytes, format: str) -> str:
         name = f"{secrets.token_hex(16)}.{format}"
-        Path(self._shelf.name).mkdir(0o700, parents=True, exist_ok=True)  # a cleaner of temporary files may have been
-        Path(self._shelf.name, name).write_bytes(file)
+        Path(self._links.name).mkdir(0o700, parents=True, exist_ok=True)  # a cleaner of temporary files may have been
+        Path(self._links.name, name).write_bytes(file)
         self._kept[name] = time.monotonic()
         self._forget()
         return f"{request.scheme}://{request.host}{self.prefix}/files/{name}"
 
     async def _file(self, request: web.Request) -> web.StreamResponse:
         self._forget()
-        if (name := request.match_info["name"]) not in self._kept or not Path(self._shelf.name, name).exists():
+        if (name := request.match_info["name"]) not in self._kept or not Path(self._links.name, name).exists():
             raise ApiError(404, "not_found", "There is no such picture, or its link has expired. Ask for it again.")
-        return web.FileResponse(Path(self._shelf.name, name), headers={"Content-Type": f"image/{name.split('.')[1]}"})
+        return web.FileResponse(Path(self._links.name, name), headers={"Content-Type": f"image/{name.split('.')[1]}"})
 
     async def _models(self, request: web.Request) -> web.Response:
         entry = {"id": MODEL, "object": "model", "created": self._started, "owned_by": "MiniMax"}
@@ -265,7 +265,7 @@ class Service:
         return web.json_response(
             {
                 "model": MODEL,
-                "params": _params(models, Request()) | {"size": f"{DEFAULT_SIDE}x{DEFAULT_SIDE}"},
+                "params": _params(models, Request()) | {"size": "{}x{}".format(*Request().size(None))},
                 "request_fields": [*fields.FIELDS, *REPLY_FIELDS],
                 "models": dataclasses.asdict(models),
                 "limits": limits,
@@ -306,10 +306,10 @@ def _params(models: Models, request: Request) -> dict[str, Any]:
     }
 
 
-def _files(pngs: Sequence[bytes], reply: _Reply, models: Models, order: Order, names: Sequence[str]) -> list[bytes]:
-    if reply.format == "png":
-        return [labelled(png, models, order, names, seed) for png, seed in zip(pngs, order.request.seeds, strict=True)]
-    return [images.encode(Image.open(io.BytesIO(png)), reply.format, reply.quality) for png in pngs]
+def _files(pngs: Sequence[bytes], reply: _Reply, models: Models, request: Request) -> list[bytes]:
+    if reply.output_format == "png":
+        return [labelled(png, models, request.single(seed)) for png, seed in zip(pngs, request.seeds, strict=True)]
+    return [images.encode(Image.open(io.BytesIO(png)), reply.output_format, reply.output_compression) for png in pngs]
 
 
 def _payload(head: Mapping[str, Any], data: Sequence[Mapping[str, Any]], files: Sequence[bytes]) -> bytes:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import os
 import secrets
 import signal
 import sys
@@ -16,17 +15,19 @@ from typing import Any
 import torch
 from aiohttp import web
 
-from ...engine.devices import synchronize
+from ... import files, settings
+from ...engine.devices import find_device, synchronize
 from ...engine.progress import Progress
-from ...errors import KilnError
-from ...pipeline.request import random_seed
+from ...errors import KilnError, unwrap
+from ...loaders.comfyui import locate
+from ...pipeline import images
+from ...pipeline.job import Result
+from ...pipeline.request import Request, random_seed
 from ...pipeline.status import status
-from .. import images
-from ..fields import FieldError, order_from
-from ..graph import labelled
-from ..models import Models, locate
-from ..order import Order
-from ..runner import Made, Runner, find_device
+from ..fields import request_from
+from ..graph import by_file_name, labelled
+from ..models import Models
+from ..runner import Runner
 from .errors import ApiError, client_left
 from .service import Finished, Handler, Service, queue_depth
 from .supervision import ProgressFile, Watchdog
@@ -39,14 +40,6 @@ _SHARES = {
     "sampling": (0.85, 0.93),
     "decoding": (0.95, 0.99),
 }
-
-
-class _Reporter(Progress):
-    def __init__(self, call: Callable[[str, float], None]) -> None:
-        self._call = call
-
-    def update(self, stage: str, done: int, total: int) -> None:
-        self._call(stage, done / max(total, 1))
 
 
 class Standalone:
@@ -64,7 +57,7 @@ class Standalone:
     def models(self, wanted: Mapping[str, Any]) -> Models:
         served = dataclasses.asdict(self._named)
         if any(name not in served or served[name] != value for name, value in wanted.items()):
-            raise FieldError("models", f"This server keeps to {self._named.model}. Leave models out, or restart it.")
+            raise KilnError(f"This server keeps to {self._named.model}. Leave models out, or restart it.", "models")
         return self._named
 
     def status(self) -> dict[str, Any]:
@@ -81,24 +74,22 @@ class Standalone:
             doing = "stopping" if self.stopping else f"warming up ({self._stage})"
             raise ApiError(503, "not_ready", f"The server is {doing}. Try again shortly.", retry=True)
 
-    def _make(self, order: Order, heard: Callable[[str, float], None]) -> Made:
-        def beat(stage: str, part: float) -> None:
+    def _make(self, request: Request, heard: Callable[[str, float], None]) -> Result:
+        def beat(stage: str, done: int, total: int) -> None:
             self._stage = stage
             self._watchdog.beat(stage)
             if self.stopping:
                 self._check()
-            heard(stage, part)
+            heard(stage, done / max(total, 1))
 
         assert self._runner
-        (made,) = self._runner.run([order], _Reporter(beat))
-        if made.error:
-            raise made.error
-        return made
+        (outcome,) = self._runner.run([request], Progress().replacing(update=beat))
+        return unwrap(outcome)
 
     async def warm_up(self, size: str, report: ProgressFile) -> None:
         # A prompt that no cache knows, or the encoder would stay unread until the first request.
         fields = {"prompt": f"a grey square, number {random_seed()}", "size": size, "min_canvas": 32}
-        order, phase = order_from(fields, (), None, 1, print), "loading"
+        request, phase = request_from(fields, (), None, print), "loading"
 
         def heard(stage: str, part: float) -> None:
             nonlocal phase
@@ -109,22 +100,22 @@ class Standalone:
         def work() -> None:
             with self._watchdog.watching("opening the models"):
                 self._runner = Runner(self._chosen, **self._hardware)
-                self._make(order, heard)
+                self._make(request, heard)
 
         await asyncio.wrap_future(self._thread.submit(work))
         self._ready = True
 
-    async def run(self, models: Models, order: Order, gone: Callable[[], bool]) -> Finished:
+    async def run(self, models: Models, request: Request, gone: Callable[[], bool]) -> Finished:
         self._check()
-        job = self._thread.submit(self._work, order, gone)
+        job = self._thread.submit(self._work, request, gone)
         waited = asyncio.wrap_future(job)
         while not (await asyncio.wait([waited], timeout=0.1))[0]:
             if gone() and job.cancel():
                 raise client_left()
         # On another thread, while the next picture is being made.
-        return await asyncio.to_thread(self._finish, order, waited.result())
+        return await asyncio.to_thread(self._finish, request, waited.result())
 
-    def _work(self, order: Order, gone: Callable[[], bool]) -> Made:
+    def _work(self, request: Request, gone: Callable[[], bool]) -> Result:
         def heard(*_: object) -> None:
             if gone() and not self._output:
                 raise client_left()
@@ -132,7 +123,7 @@ class Standalone:
         self._check()
         with self._watchdog.watching("reading the request"):
             try:
-                return self._make(order, heard)
+                return self._make(request, heard)
             except (KilnError, ApiError):
                 raise
             except Exception:
@@ -147,17 +138,17 @@ class Standalone:
         except RuntimeError as error:
             self._watchdog.give_up(f"{self.device} no longer works ({error}). The server must be restarted.")
 
-    def _finish(self, order: Order, made: Made) -> Finished:
-        pngs = [images.encode(image) for image in made.images]
+    def _finish(self, request: Request, result: Result) -> Finished:
+        pngs, warnings = [images.encode(image) for image in result.images], result.warnings
         if self._output:
-            names = [path.name for path in order.paths]
             stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
             try:
-                for png, seed in zip(pngs, order.request.seeds, strict=True):
-                    (self._output / f"{stem}-{seed}.png").write_bytes(labelled(png, self._named, order, names, seed))
+                for png, seed in zip(pngs, request.seeds, strict=True):
+                    png = labelled(png, self._named, by_file_name(request.single(seed)))
+                    files.write_bytes(self._output / f"{stem}-{seed}.png", png)
             except OSError as error:
-                made.warnings.append(f"The server could not keep its own copy: {error.strerror}.")
-        return Finished(pngs, made.warnings)
+                warnings.append(f"The server could not keep its own copy: {error.strerror}.")
+        return Finished(pngs, warnings)
 
     def close(self) -> None:
         self.stopping = True
@@ -203,7 +194,7 @@ async def serve(backend: Standalone, host: str, port: int, warmup_size: str, rep
         address, port = runner.addresses[0][:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         print(f"Listening on {url}", flush=True)
-        if not address.startswith(("127.", "::1")) and not os.environ.get("H3_KILN_API_KEY", "").strip():
+        if not address.startswith(("127.", "::1")) and not settings.api_key():
             print("Warning: anyone who can reach this port can use it. Set H3_KILN_API_KEY.", file=sys.stderr)
         await backend.warm_up(warmup_size, report)
         report.write("ready", 1, url)

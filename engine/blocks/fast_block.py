@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import torch
 
+from ..chunks import tile_elements, weight_slices
+from ..formats.base import Scaled, decoding_bytes
 from ..kernels.attention import SLICED_ROWS
 from ..kernels.kernel_set import KernelSet
-from ..kernels.matmuls import slices
-from ..kernels.pointwise import Heads, Scaled, Span, tile_elements
+from ..kernels.pointwise import Heads, Span
 from ..layout import Layout
 from ..weights import Block, Matrix, TransformerConfig
 
@@ -127,14 +128,14 @@ class _Pass:
 
 def _project_bytes(kernels: KernelSet, rows: int, outputs: int, inputs: int) -> int:
     """A linear layer's result and temporaries."""
-    part = next(slices((outputs, inputs))).stop
+    part = next(weight_slices((outputs, inputs), kernels.device)).stop
     wide = kernels.dense == "widened"
     result = 2 * rows * outputs
     # In fp32: x, a slice of the weight and its product. Natively, a CPU packs the operands into a scratch buffer.
     dense = 4 * (rows * inputs + part * inputs + rows * part) + 2 * rows * part if wide else 0
     if kernels.precision == "bf16":
         return result + dense
-    decoding = 8 * inputs * (min(part, 128) if kernels.device == "cpu" else part)
+    decoding = decoding_bytes((outputs, inputs), kernels.device)
     # Any matrix may have to be decoded, and may come with an input scale.
     decoded = max(dense, 2 * (rows + part) * inputs) + decoding
     if kernels.matmul == "decoded":

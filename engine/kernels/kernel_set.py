@@ -1,33 +1,29 @@
 """Which implementation each heavy operation uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 import torch
 import torch.nn.functional as F
 
-from ..quantised import Int8, Quantised
+from ..chunks import weight_slices
+from ..formats import FORMATS, Int8, Quantised
+from ..formats.base import Scaled
 from ..weights import Matrix
 from . import attention as attentions
 from . import matmuls
-from .pointwise import POINTWISE, Eager, Scaled
+from .pointwise import POINTWISE, Eager
 
 Tensor = torch.Tensor
 
 # "int8" is comfy-kitchen's and "sage" is SageAttention. Both are lossy and need a GPU.
-ATTENTIONS = ("exact", "int8", "sage")
+Attention = Literal["exact", "int8", "sage"]
+ATTENTIONS: tuple[str, ...] = get_args(Attention)
 CHOICES = {
     "dense": ("native", "widened"),
     "sdpa": ("cudnn", "flash", "efficient", "native", "sliced", "widened"),
     "pointwise": tuple(POINTWISE),
     "matmul": ("kitchen", "torch", "decoded"),
-}
-# The matmuls that quantise activations too, in order of preference, and to what.
-LOW_PRECISION = {
-    "bf16": ((), "bf16"),
-    "int8": (("kitchen", "torch"), "int8"),
-    "w4a8": (("kitchen", "torch"), "int8"),
-    "fp8": (("torch",), "fp8"),
-    "nvfp4": (("kitchen",), "nvfp4"),
 }
 
 
@@ -42,12 +38,19 @@ class KernelSet:
     attention: str = "exact"
     precision: str = "bf16"
     device: str = "cpu"  # its type
+    notes: tuple[str, ...] = field(default=(), compare=False)  # about faster kernels that could not run
+
+    def using(self, slot: str, name: str) -> "KernelSet":
+        return replace(self, **{slot: name})  # type: ignore[arg-type]
+
+    @property
+    def activations(self) -> str:
+        return "bf16" if self.matmul == "decoded" else FORMATS[self.precision].activations
 
     def describe(self) -> dict[str, str]:
         """For the status, and for `choose_kernels(forced=)`."""
-        activations = "bf16" if self.matmul == "decoded" else LOW_PRECISION[self.precision][1]
         chosen = {name: getattr(self, name) for name in CHOICES if name != "matmul" or self.precision != "bf16"}
-        return chosen | {"attention": self.attention, "activations": activations}
+        return chosen | {"attention": self.attention, "activations": self.activations}
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.dense == "widened" and x.dtype != torch.float32:
@@ -62,7 +65,7 @@ class KernelSet:
         if self.dense == "native" and self.device != "mps":
             y.addmm_(x, weight.T, alpha=scale)
             return
-        for rows in matmuls.slices(weight.shape):
+        for rows in weight_slices(weight.shape, self.device):
             y[:, rows].add_(self.linear(x, weight[rows]), alpha=scale)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -83,7 +86,7 @@ class KernelSet:
     def wants(self, matrix: Matrix) -> str | None:
         """The format in which `project` can take its input ready-made."""
         if isinstance(matrix, Quantised) and self.route(matrix) == "torch":
-            return LOW_PRECISION[self.precision][1] if matrix.group == 1 and matrix.input_scale is None else None
+            return self.activations if matrix.group == 1 and matrix.input_scale is None else None
         return None
 
     def folds_swiglu(self, matrix: Matrix) -> bool:
@@ -97,7 +100,7 @@ class KernelSet:
         if route == "decoded":
             return Scaled(matmuls.decoded(x.values, matrix, dtype))
         if route == "kitchen":
-            return Scaled(matmuls.with_kitchen(x.values, matrix, swiglu))
+            return Scaled(matrix.kitchen_matmul(matmuls.input_scaled(x.values, matrix), swiglu))
         if x.rows is None:
-            x = self.ops.quantise(matmuls.rotated(x.values, matrix, dtype), LOW_PRECISION[self.precision][1])
-        return matmuls.with_torch(x, matrix, defer=fused and self.ops.fuses)
+            x = self.ops.quantise(matmuls.rotated(x.values, matrix, dtype), self.activations)
+        return matrix.torch_matmul(x, defer=fused and self.ops.fuses)

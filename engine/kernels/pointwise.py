@@ -1,29 +1,18 @@
 """Everything in a block between its matmuls and its attention, in three implementations."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ..quantised import FP8, FP8_MAX, INT8_MAX, TINY
+from ..chunks import tiles
+from ..formats.base import FP8, FP8_MAX, INT8_MAX, TINY, Scaled
 
 Tensor = torch.Tensor
 Heads = tuple[Tensor, ...]  # q, k and v, each [rows, heads, dim]
-
-
-class Scaled(NamedTuple):
-    """values * rows * columns, left unmultiplied so that the next kernel can do it in passing."""
-
-    values: Tensor
-    rows: Tensor | None = None
-    columns: Tensor | None = None
-
-    def plain(self) -> Tensor:
-        return self.values if self.rows is None else _wide(self).bfloat16()
 
 
 @dataclass(frozen=True)
@@ -34,23 +23,6 @@ class Span:
     runs: tuple[tuple[int, int, int], ...]  # counted from the span's first row
     rotary: tuple[Tensor, ...]  # from `Eager.rotary`; empty for none
     half: int  # of the rotated channels
-
-
-def tile_elements(device: str) -> int:
-    """On a CPU a tile's temporaries stay in the cache, which is most of what fusing gains. Elsewhere it bounds them."""
-    return 1 << (18 if device == "cpu" else 24)
-
-
-def tiles(x: Tensor, start: int = 0, stop: int | None = None) -> Iterator[slice]:
-    stop = len(x) if stop is None else stop
-    step = max(1, tile_elements(x.device.type) // x.shape[1:].numel())
-    return itertools.starmap(slice, itertools.pairwise([*range(start, stop, step), stop]))
-
-
-def _wide(x: Scaled) -> Tensor:
-    wide = x.values.float()
-    wide = wide if x.rows is None else wide * x.rows
-    return wide if x.columns is None else wide * x.columns
 
 
 def _quantise(x: Tensor, to: str | None) -> Scaled:
@@ -130,23 +102,14 @@ class Eager:
 
 
 class Kitchen(Eager):
-    """comfy-kitchen's fused norms, which need no compiler."""
+    """comfy-kitchen's fused QK norm and rotary, which needs no compiler.
+
+    Its `rms_adaln` is not used: that takes `gain - 1` in bf16, which is 10 % off for a norm weight of 0.01.
+    """
 
     def rotary(self, cos: Tensor, sin: Tensor, dim: int) -> tuple[Tensor, ...]:
         cos, sin = cos.chunk(2, dim=1)[0], sin.chunk(2, dim=1)[0]
         return (torch.stack((cos, -sin, sin, cos), dim=-1).bfloat16().view(len(cos), 1, -1, 2, 2),)
-
-    def modulate(self, x: Tensor, norm: Tensor, modulation: Tensor, span: Span, eps: float, to: str | None) -> Scaled:
-        import comfy_kitchen
-
-        # The kernel has no norm weight and one modulation. The longest run's goes over all rows, which saves a copy.
-        scale = (modulation[:, 1].float() + 1).mul_(norm).sub_(1).bfloat16()
-        *others, (_, _, main) = sorted(span.runs, key=lambda run: run[1] - run[0])
-        result = comfy_kitchen.rms_adaln(x, scale[main], modulation[main, 0], eps)
-        for start, stop, kind in others:
-            if kind != main:
-                result[start:stop] = comfy_kitchen.rms_adaln(x[start:stop], scale[kind], modulation[kind, 0], eps)
-        return Scaled(result)
 
     def heads(self, qkv: Scaled, norms: tuple[Tensor, Tensor], span: Span, eps: float, into: Heads | None) -> Heads:
         import comfy_kitchen
@@ -180,12 +143,12 @@ def _heads(qkv: Scaled, rotary: Heads, into: Heads, norms: Heads, half: int, eps
 
 
 def _swiglu(up: Scaled, gate_first: bool, to: str | None) -> Scaled:
-    first, second = _wide(up).chunk(2, dim=1)
+    first, second = up.wide().chunk(2, dim=1)
     return _quantise(F.silu(first) * second if gate_first else F.silu(second) * first, to)
 
 
 def _add(x: Tensor, y: Scaled, kinds: Tensor, modulation: Tensor) -> None:
-    x.copy_(x + _wide(y) * modulation[:, 2][kinds].float())
+    x.copy_(x + y.wide() * modulation[:, 2][kinds].float())
 
 
 @functools.cache

@@ -2,22 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
 from ..conditioning import TEXT_TAG
+from ..devices import synchronize
+from ..formats import to_matrix
 from ..layout import MODALITIES, Layout, lay_out
-from ..quantised import marker_for, matrix_from, padded
-from ..weights import Block, Dense, Matrix, TransformerConfig
+from ..weights import Block, Branch, Branches, TransformerConfig
 
 Tensor = torch.Tensor
-
-
-def matrix_shapes(config: TransformerConfig) -> list[tuple[int, int]]:
-    """qkv, out, up and down."""
-    hidden, inner, ffn = config.hidden_size, config.inner_dim, config.ffn_dim
-    return [(3 * inner, hidden), (hidden, inner), (2 * ffn, hidden), (hidden, ffn)]
+SMALL_NORM = 2**-7
 
 
 class RandomTensors:
@@ -29,49 +25,35 @@ class RandomTensors:
     def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device=self.device).normal_(mean, std, generator=self.generator)
 
-    def _bytes(self, *shape: int, low: int = 0, high: int = 256) -> Tensor:
-        return torch.randint(low, high, shape, dtype=torch.uint8, device=self.device, generator=self.generator)
-
-    def matrix(self, shape: tuple[int, int], precision: str) -> Matrix:
-        """Weights that keep a unit input near unit size. The codes are drawn directly, with no bf16 original."""
-        rows, columns = shape
-        if precision == "bf16":
-            return Dense(self.normal(*shape, std=columns**-0.5))
-
-        def scale(spread: float, *size: int) -> Tensor:
-            return self.normal(*size, mean=1, std=0.1).float() / (spread * math.sqrt(columns))
-
-        if precision == "int8":
-            tensors = {"weight": self._bytes(*shape).view(torch.int8), "weight_scale": scale(74, rows)}
-        elif precision == "fp8":  # the mask leaves out NaN's code
-            tensors = {"weight": self._bytes(*shape).bitwise_and_(0xF7), "weight_scale": scale(69)}
-        elif precision == "nvfp4":
-            blocks = self._bytes(*padded(rows, columns // 16), low=0x38, high=0x40)
-            tensors = {"weight": self._bytes(rows, columns // 2), "weight_scale": blocks, "weight_scale_2": scale(4.3)}
-        else:
-            tensors = {
-                "weight": self._bytes(rows, columns // 2),
-                "weight_codebook": torch.linspace(-1, 1, 16, device=self.device),
-                "weight_s_rel": self._bytes(rows, columns // 16, low=0x68, high=0x70),
-                "weight_s_channel": scale(58, rows),
-            }
-            return matrix_from(tensors, marker_for("int8", columns) | {"format": "asym_w4a8_int8"})
-        return matrix_from(tensors, marker_for(precision, columns))
-
     def block(self, config: TransformerConfig, precision: str, shared: bool = False) -> Block:
-        """With `shared`, the four bf16 matrices lie in the memory of the largest."""
-        shapes = matrix_shapes(config)
-        if shared and precision == "bf16":
+        """Weights that keep a unit input near unit size. With `shared`, the four matrices are views of one buffer."""
+        shapes = config.matrix_shapes
+        if shared:
             flat = self.normal(max(map(math.prod, shapes)), std=config.hidden_size**-0.5)
-            qkv, out, up, down = (Dense(flat[: math.prod(shape)].view(shape)) for shape in shapes)
+            weights = (flat[: math.prod(shape)].view(shape) for shape in shapes)
         else:
-            qkv, out, up, down = (self.matrix(shape, precision) for shape in shapes)  # type: ignore[assignment]
+            weights = (self.normal(*shape, std=shape[1] ** -0.5) for shape in shapes)
+        qkv, out, up, down = (to_matrix(weight, precision) for weight in weights)
         sizes = (config.hidden_size,) * 2 + (config.attention_head_dim,) * 2
         norm1, norm2, norm_q, norm_k = (self.normal(size, mean=1, std=0.2) for size in sizes)
+        # Trained norm weights can be far from 1, which exposes a kernel that rounds `gain - 1`.
+        norm1 *= SMALL_NORM
         return Block(norm1, norm2, norm_q, norm_k, qkv, out, up, down, gate_first=precision != "bf16")
 
     def modulation(self, config: TransformerConfig) -> Tensor:
-        return self.normal(2 * MODALITIES, 6, config.hidden_size, std=0.5)
+        modulation = self.normal(2 * MODALITIES, 6, config.hidden_size, std=0.5)
+        modulation[:, 0] *= SMALL_NORM  # the shift and gate that go with the small norm
+        modulation[:, 2] /= SMALL_NORM
+        return modulation
+
+    def lora(self, config: TransformerConfig, rank: int, scale: float, parts: Iterable[str] | None = None) -> Branches:
+        """On those parts, or on all."""
+        branches = {}
+        for part in config.part_shapes if parts is None else parts:
+            rows, columns = config.part_shapes[part]
+            down, up = self.normal(rank, columns, std=columns**-0.5), self.normal(rows, rank, std=rank**-0.5)
+            branches[part] = [Branch(down, up, scale)]
+        return branches
 
     def layout(
         self, config: TransformerConfig, text: int, target: tuple[int, int], *references: tuple[int, int]
@@ -89,17 +71,15 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    wait = getattr(torch, device.type).synchronize
-    arguments = () if device.type == "mps" else (device,)
-    wait(*arguments)
+    synchronize(device)
     start = time.perf_counter()
     work()
-    wait(*arguments)
+    synchronize(device)
     return time.perf_counter() - start
 
 
 def race(works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
-    """Each one's best time. They take turns, so that a busy moment costs all alike; the hopeless drop out early."""
+    """Each one's best time. They take turns, so that a busy moment costs all alike; much slower ones drop out."""
     best = dict.fromkeys(works, math.inf)
     for _ in range(rounds):
         for name, work in works.items():

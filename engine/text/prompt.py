@@ -1,13 +1,12 @@
 """The prompt: its checks, and stock's tokens for it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...errors import KilnError
 from ..conditioning import IMAGE_TAG, TEXT_TAG
 from ..pictures.references import MAX_PICTURES
-from ..progress import Progress
 
 MAX_TOKENS = 4096
 MAX_CHARACTERS = 1_000_000
@@ -37,11 +36,11 @@ def check_prompt(prompt: object, pictures: int) -> None:
             raise KilnError(f"The prompt names {named[0]}, but {there} given. Add that picture, or change the prompt.")
 
 
-def tokenize(tokenizer: Any, prompt: str, progress: Progress) -> list[int]:
+def tokenize(tokenizer: Any, prompt: str, warn: Callable[[str], None]) -> list[int]:
     ids = tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
     if len(ids) > MAX_TOKENS:
         ending = tokenizer.decode(ids[MAX_TOKENS - 12 : MAX_TOKENS])
-        progress.warn(
+        warn(
             f"The prompt has {len(ids)} tokens and was cut to the first {MAX_TOKENS}, after {ending!r}. "
             "Shorten it to choose what is kept."
         )

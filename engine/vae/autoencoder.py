@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLMiniMaxH3Image
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
-from ..devices import Pacer, check_finite
+from ..devices import Ticker, check_finite
 from ..kernels.kernel_set import KernelSet
-from ..modules import Call, fill, twin
+from ..modules import Call, fill, shallow_copy
 from ..progress import Progress
 from ..weights import Tensors
 from . import tiles
@@ -55,7 +55,7 @@ class Posterior:
 
 
 @functools.lru_cache(maxsize=4)
-def _hollow(config: str) -> Any:
+def _empty_module(config: str) -> Any:
     """Building even an empty one takes a tenth of a second, during which a GPU would stand idle."""
     with torch.device("meta"):
         vae = AutoencoderKLMiniMaxH3Image.from_config(json.loads(config))
@@ -65,23 +65,10 @@ def _hollow(config: str) -> Any:
 
 
 def _module(config: Config, tensors: Tensors) -> Any:
-    vae: Any = twin(_hollow(json.dumps(dict(config))))
+    vae: Any = shallow_copy(_empty_module(json.dumps(dict(config))))
     rotated = int(config["decoder_attention_head_dim"] * config["decoder_rope_dim_ratio"])
     rope = type(vae.decoder.rope)(rotated, config["decoder_rope_theta"], num_axes=2)
     return fill(vae, tensors, {"decoder.rope": rope.to(next(iter(tensors.values())).device)})
-
-
-def _ticker(stage: str, total: int, device: torch.device, progress: Progress) -> Callable[[int], None]:
-    pacer, done = Pacer(device), 0
-
-    def tick(count: int) -> None:
-        nonlocal done
-        done += count
-        pacer.mark()
-        progress.update(stage, done, total)
-
-    tick(0)
-    return tick
 
 
 def _flat_conv(conv: Any) -> Call:
@@ -104,7 +91,8 @@ def encode(config: Config, tensors: Tensors, pixels: torch.Tensor, fast: bool, p
     height, width = (side // step * step for side in pixels.shape[:2])
     x = pixels.to(device).permute(2, 0, 1)[None, :, :height, :width].float().div_(255.0)
     x.sub_(_channels(PIXEL_MEAN, device)).div_(_channels(PIXEL_STD, device))
-    tick = _ticker("encoding pictures", tiles.count(height, width), device, progress)
+    tick = Ticker("encoding pictures", tiles.count(height, width), device, progress)
+    tick(0)
     vae.quant_conv.register_forward_hook(lambda *_: tick(1))
     # diffusers reads the encoder's dtype from a parameter, and the norms still have theirs.
     return check_finite(vae.encode(x, return_dict=False)[0].parameters.cpu(), "VAE encoder")
@@ -121,7 +109,8 @@ def decode(
     """[height, width, 3] uint8 on the CPU, from one normalised latent, [1, channels, height, width]."""
     vae, device = _module(config, tensors), tensors["post_quant_conv.weight"].device
     z = latent.to(device) * _channels(config["latents_std"], device) + _channels(config["latents_mean"], device)
-    tick = _ticker("decoding", tiles.count(*(side * ratio(config) for side in z.shape[2:])), device, progress)
+    tick = Ticker("decoding", tiles.count(*(side * ratio(config) for side in z.shape[2:])), device, progress)
+    tick(0)
     if kernels:
         image = tiles.decode(vae, z.bfloat16(), kernels.linear, tick, share)
     else:

@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from ..devices import Pacer
+from ..solvers import Denoise
+
 
 @dataclass(frozen=True)
 class Previewer:
@@ -20,11 +23,16 @@ class Previewer:
         inputs = F.pad(codes[0].flatten(1).T, (0, 1), value=1.0)
         return torch.linalg.pinv(inputs) @ F.adaptive_avg_pool2d(pixels, 8).flatten(1).T
 
-    def colours(self, latent: torch.Tensor) -> torch.Tensor:
-        """On a GPU the copy is only queued: read it once the device has caught up."""
-        colours = latent[0].permute(1, 2, 0) @ self.weight[:-1] + self.weight[-1]
-        return colours.clamp_(0, 255).to(torch.uint8).to("cpu", non_blocking=latent.is_cuda)
+    def watching(self, denoise: Denoise, pacer: Pacer, show: Callable[[Image.Image], None]) -> Denoise:
+        """The same denoiser, which also shows each step's estimate of the picture."""
 
-    @staticmethod
-    def picture(colours: torch.Tensor) -> Image.Image:
-        return Image.fromarray(colours.contiguous().numpy())
+        def watched(x: torch.Tensor, sigma: float, next_sigma: float) -> torch.Tensor:
+            velocity = denoise(x, sigma, next_sigma)
+            colours = (x + sigma * velocity)[0].permute(1, 2, 0) @ self.weight[:-1] + self.weight[-1]
+            # On a GPU the copy is only queued, so it is read once the device has caught up.
+            colours = colours.clamp_(0, 255).to(torch.uint8).to("cpu", non_blocking=x.is_cuda)
+            pacer.then(lambda: show(Image.fromarray(colours.contiguous().numpy())))
+            pacer.mark()
+            return velocity
+
+        return watched

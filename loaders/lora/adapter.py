@@ -14,6 +14,7 @@ from ...engine.weights import Branch, Branches, Tensors, TransformerConfig, Weig
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, digest
 from ..find import Location
+from ..open import QKV_ORDERS, check_choice
 from ..safetensors.header import Header, read_header
 from ..safetensors.reader import read
 from ..single_file.identify import what_is
@@ -22,7 +23,6 @@ from .keys import Pair, other_kind, pairs_in
 if TYPE_CHECKING:  # it imports diffusers, and ComfyUI imports this file as it starts
     from ..handles import TransformerHandle
 
-QKV_ORDERS = ("auto", "stacked", "interleaved")
 _FUSED = ("q", "k", "v")
 _UNIT = "matrices"
 _FEW_STEPS = re.compile(r"dmd|turbo|lightning|lightx2v|(?<![a-z0-9])[1-8][-_ ]?(steps?|nfe)(?![a-z])", re.IGNORECASE)
@@ -62,8 +62,7 @@ def with_lora(
     """The same transformer with one more LoRA. The file is checked at any strength, but strength 0 adds nothing."""
     if isinstance(strength, bool) or not isinstance(strength, int | float) or not math.isfinite(strength):
         raise KilnError(f"A LoRA's strength must be a finite number, not {strength!r}.")
-    if qkv_order not in QKV_ORDERS:
-        raise KilnError(f"qkv_order is {qkv_order!r}. Choose one of {', '.join(QKV_ORDERS)}.")
+    check_choice("qkv_order", qkv_order, QKV_ORDERS)
     header, config, name = read_header(location.path), handle.config, location.name
     if kind := other_kind(header):
         raise KilnError(f"{name} is a {kind} adapter, which H3 Kiln cannot apply. Use a plain LoRA.")
@@ -92,7 +91,7 @@ def with_lora(
     if _is_few_step(name, header, matched):
         warn(
             f"{name} looks like a few-step LoRA, such as pDMD. Those need a schedule of their own, and H3 Kiln runs "
-            f"the checkpoint's {handle.schedule.steps} steps, so expect a worse picture and no gain in speed."
+            f"the checkpoint's {handle.grid.steps} steps, so expect a worse picture and no gain in speed."
         )
     interleaved = qkv_order == "interleaved"
     if qkv_order == "auto" and any(pair.peft and pair.parts == _FUSED for pair in matched):
@@ -108,9 +107,7 @@ def with_lora(
 
 
 def _check_shape(pair: Pair, config: TransformerConfig, name: str) -> None:
-    hidden, inner, ffn = config.hidden_size, config.inner_dim, config.ffn_dim
-    sizes = {"out": (hidden, inner), "down": (hidden, ffn), "value": (ffn, hidden), "gate": (ffn, hidden)}
-    rows, columns = sizes.get(pair.parts[0], (inner, hidden))
+    rows, columns = config.part_shapes[pair.parts[0]]
     rows, rank = rows * len(pair.parts), max(pair.down.shape[:1] + (1,))
     if (pair.up.shape, pair.down.shape) != ((rows, rank), (rank, columns)):
         raise KilnError(

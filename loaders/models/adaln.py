@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from diffusers.models.embeddings import Timesteps
 
 from ...engine.layout import MODALITIES
-from ...engine.schedule import REFERENCE_TIME, Schedule
+from ...engine.schedule import REFERENCE_TIME, Grid
 from ...engine.weights import Tables, Tensors
-from ..component import Tick, Unit
-from ..safetensors.header import Catalogue, Entry
+from ..component import Component, Tick, Unit
+from ..safetensors.header import Catalogue, Entry, File
 from ..safetensors.reader import allocate, read
 
 Projection = tuple[Entry, Entry]  # weight and bias
@@ -35,20 +35,22 @@ def stock_embedder(tensors: Catalogue) -> Embedder:
     return on
 
 
-def tables_unit(
-    schedule: Schedule,
+def adaln_component(
+    model: str,
+    files: Sequence[File],
+    grid: Grid,
     embedder: Embedder,
     blocks: Sequence[Projection],
     final: Projection,
     dtype: torch.dtype = torch.bfloat16,
-) -> Unit:
+) -> Component:
     """`dtype` is the one in which the projections compute, and which the embedder gives."""
-    steps, hidden = schedule.steps, final[0].shape[0] // 2
+    steps, hidden = grid.steps, final[0].shape[0] // 2
     shapes = {"blocks": (len(blocks), steps, USES, MODALITIES, 6, hidden), "final": (steps, USES, 2, hidden)}
 
     def fold(device: torch.device, tick: Tick) -> Tensors:
         embed, inputs = embedder(device), []
-        for time in schedule.scheduler().timesteps:
+        for time in grid.timesteps:
             # Stock's own calls, row for row: one timestep for text-to-image, and the sorted pair for an edit.
             pair, order = torch.tensor([time, REFERENCE_TIME]).unique(sorted=True, return_inverse=True)
             inputs.append((embed(time[None].to(device)), embed(pair.to(device)), order.to(device)))
@@ -64,4 +66,5 @@ def tables_unit(
 
     nbytes = sum(2 * torch.Size(shape).numel() for shape in shapes.values())
     largest = max(weight.count + bias.count for weight, bias in (*blocks, final)) * dtype.itemsize
-    return Unit(nbytes, fold, lambda tensors: Tables(**tensors), scratch=largest, prepared=True)
+    unit = Unit(nbytes, fold, lambda tensors: Tables(**tensors), scratch=largest, prepared=True)
+    return Component("adaln", model, "bf16", tuple(files), {"tables": unit})

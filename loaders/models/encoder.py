@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoImageProcessor, AutoTokenizer, Qwen3VLConfig, Qwen3VLModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextDecoderLayer, Qwen3VLVisionModel
 
 from ... import libraries
-from ...engine import quantised
+from ...engine.formats import matrix_from
+from ...engine.kernels.matmuls import decoded
 from ...engine.modules import Call, fill
 from ...engine.pictures.references import EdgeLimits
-from ...engine.text.encoder import LAYERS, revive_buffers
+from ...engine.text.encoder import LAYERS, restore_buffers
 from ...engine.weights import Tensors
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, plain_unit
@@ -56,8 +56,13 @@ def _layer(config: Any, index: int, tensors: Tensors, linears: dict[str, Callabl
 
 def _stored_linear(tensors: Tensors, marker: Any) -> Call:
     bias = tensors.pop("bias", None)
-    matrix = quantised.matrix_from(tensors, dict(marker))
-    return Call(lambda x: F.linear(x, matrix.dense(), bias))
+    matrix = matrix_from(tensors, marker)
+
+    def linear(x: torch.Tensor) -> torch.Tensor:
+        y = decoded(x.flatten(0, -2), matrix, x.dtype).unflatten(0, x.shape[:-1])
+        return y if bias is None else y.add_(bias)
+
+    return Call(linear)
 
 
 def _layer_unit(config: Any, index: int, entries: Catalogue, precision: str, stored: Markers) -> Unit:
@@ -91,7 +96,7 @@ def _embedding(tensors: Tensors) -> Callable[[torch.Tensor], torch.Tensor]:
 def _vision(config: Any, tensors: Tensors) -> Any:
     with torch.device("meta"):
         tower = Qwen3VLVisionModel(config.vision_config)
-    return revive_buffers(fill(tower, tensors), tensors["pos_embed.weight"].device)
+    return restore_buffers(fill(tower, tensors), tensors["pos_embed.weight"].device)
 
 
 def encoder_units(config: Any, tensors: Catalogue, precision: str, stored: Markers = NONE_STORED) -> dict[str, Unit]:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from diffusers import MiniMaxH3ImageTransformer2DModel
 
-from ...engine import quantised
-from ...engine.schedule import Schedule
+from ...engine.formats import FORMATS, matrix_from
+from ...engine.formats.base import scratch_bytes
+from ...engine.schedule import RELEASED_SIGMAS, Grid
 from ...engine.weights import Block, Dense, Stem, Tensors, TransformerConfig
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, plain_unit
@@ -17,12 +18,12 @@ from ..find import INDEX, Location
 from ..handles import TransformerHandle
 from ..safetensors.header import Catalogue, concat
 from ..safetensors.reader import read
-from .adaln import stock_embedder, tables_unit
+from .adaln import adaln_component, stock_embedder
 from .checkpoint import Checkpoint, blaming, check_tensors, shapes_of
 
 NORMS = ("norm1", "norm2", "norm_q", "norm_k")
 LINEARS = ("qkv", "out", "up", "down")
-RELEASED_SIGMAS = (1.0, 0.9675236940383911, 0.8875485062599182, 0.75, 0.5327739119529724, 0.23200887441635132, 0.0)
+
 Markers = Mapping[str, Mapping[str, Any]]
 NONE_STORED: Markers = {}
 
@@ -33,7 +34,7 @@ def leaves(tensors: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 def _block(tensors: Tensors, markers: Markers, gate_first: bool) -> Block:
     matrices: dict[str, Any] = {
-        part: quantised.matrix_from(leaves(tensors, f"{part}."), dict(markers[part]))
+        part: matrix_from(leaves(tensors, f"{part}."), dict(markers[part]))
         if part in markers
         else Dense(tensors[f"{part}.weight"])
         for part in LINEARS
@@ -54,23 +55,23 @@ def block_unit(
     if not gate_first:  # the order that fused kernels take
         rows = linears["up"].shape[0]
         linears["up"] = concat([linears["up"].rows(rows // 2, rows), linears["up"].rows(0, rows // 2)])
-    markers = {part: quantised.marker_for(precision, entry.shape[1]) for part, entry in linears.items()}
+    markers = {part: FORMATS[precision].marker(entry.shape[1]) for part, entry in linears.items()}
 
     def prepare(device: torch.device, tick: Tick) -> Tensors:
         tensors = read({name: entries[name] for name in NORMS}, device, torch.bfloat16)
         for part, entry in linears.items():
             tick()
-            small = quantised.quantise(read({part: entry}, device, torch.bfloat16)[part], precision)
+            small = FORMATS[precision].quantise(read({part: entry}, device, torch.bfloat16)[part])
             tensors |= {f"{part}.{leaf}": tensor for leaf, tensor in small.items()}
         return tensors
 
-    nbytes = sum(quantised.quantised_bytes(entry.shape, precision) for entry in linears.values())
+    nbytes = sum(FORMATS[precision].nbytes(entry.shape) for entry in linears.values())
     largest = max(entry.count for entry in linears.values())
     return Unit(
         nbytes + sum(2 * entries[name].count for name in NORMS),
         prepare,
         functools.partial(_block, markers=markers, gate_first=True),
-        scratch=2 * largest + max(quantised.scratch_bytes(entry.shape) for entry in linears.values()),
+        scratch=2 * largest + max(scratch_bytes(entry.shape) for entry in linears.values()),
         prepared=True,
     )
 
@@ -105,20 +106,19 @@ def _hub_stem(tensors: Catalogue, steps: int) -> Unit:
     return plain_unit(entries, {n: torch.float32 if n.startswith(fp32) else torch.bfloat16 for n in entries}, assemble)
 
 
-def _schedule(checkpoint: Checkpoint, heads: int) -> Schedule:
+def _grid(checkpoint: Checkpoint, heads: int) -> Grid:
     path = checkpoint.subfolder("scheduler", "scheduler") / "scheduler_config.json"
     config = checkpoint.json(path)
     if config.get("stochastic_sampling"):
         raise KilnError(f"{path} turns on stochastic_sampling, which this model's fixed steps do not use. Turn it off.")
     with blaming(path):
-        Schedule(RELEASED_SIGMAS, config).scheduler()
+        Grid.of(RELEASED_SIGMAS, config)
     with blaming(checkpoint.root / INDEX):
         # The default is stock's own, for an index that names no sigmas.
-        schedule = Schedule(tuple(map(float, checkpoint.index.get("sample_sigmas", RELEASED_SIGMAS))), config)
-        schedule.scheduler()
-        if schedule.steps > heads:
-            raise ValueError(f"it has {schedule.steps} steps, and the transformer has heads for {heads}")
-    return schedule
+        grid = Grid.of(checkpoint.index.get("sample_sigmas", RELEASED_SIGMAS), config)
+        if grid.steps > heads:
+            raise ValueError(f"it has {grid.steps} steps, and the transformer has heads for {heads}")
+    return grid
 
 
 def open_folder(location: Location, precision: str) -> TransformerHandle:
@@ -132,15 +132,14 @@ def open_folder(location: Location, precision: str) -> TransformerHandle:
     values = {field.name: skeleton.config[field.name] for field in dataclasses.fields(TransformerConfig)}
     values["patch_size"] = tuple(values["patch_size"])
     config = TransformerConfig(**values)
-    schedule = _schedule(checkpoint, skeleton.config.num_pdd_heads)
+    grid = _grid(checkpoint, skeleton.config.num_pdd_heads)
     projections = [_pair(tensors, f"transformer_blocks.{i}.adaln_proj.linear") for i in range(config.num_layers)]
-    units = {
-        "tables": tables_unit(schedule, stock_embedder(tensors), projections, _pair(tensors, "norm_out.linear")),
-        "stem": _hub_stem(tensors, schedule.steps),
-    }
+    final = _pair(tensors, "norm_out.linear")
+    adaln = adaln_component(location.name, checkpoint.files, grid, stock_embedder(tensors), projections, final)
+    units = {"stem": _hub_stem(tensors, grid.steps)}
     for i, name in enumerate(config.refiner_units):
         units[name] = block_unit(_hub_block(leaves(tensors, f"token_refiner.refiner_blocks.{i}.")))
     for i, name in enumerate(config.block_units):
         units[name] = block_unit(_hub_block(leaves(tensors, f"transformer_blocks.{i}.")), precision)
     component = Component("transformer", location.name, precision, tuple(checkpoint.files), units)
-    return TransformerHandle(location, component, config, schedule)
+    return TransformerHandle(location, component, config, grid, adaln)

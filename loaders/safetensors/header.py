@@ -3,6 +3,7 @@
 safetensors' own reader maps the file and keeps the offsets to itself, and direct reads need them.
 """
 
+import functools
 import json
 import math
 import os
@@ -52,7 +53,7 @@ class File:
     path: Path
     size: int
     mtime_ns: int
-    inode: int
+    ctime_ns: int  # a copy can keep the size and mtime of the file that it replaces, but not this
 
     @classmethod
     def at(cls, path: Path) -> "File":
@@ -60,17 +61,19 @@ class File:
             found = path.stat()
         except OSError as error:
             if path.is_symlink():
-                raise KilnError(f"{path} is a link to {os.readlink(path)}, which is missing. Mend the link.") from error
+                raise KilnError(
+                    f"{path} is a link to {os.readlink(path)}, which is missing. Repair the link."
+                ) from error
             why = "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
             raise KilnError(f"{path} {why}. {AGAIN}") from error
         if not stat.S_ISREG(found.st_mode):
             raise KilnError(f"{path} is not a plain file. Put the model's file there.")
-        return cls(path, found.st_size, found.st_mtime_ns, found.st_ino)
+        return cls(path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
-    @property
-    def identity(self) -> tuple[str, int, int]:
+    @functools.cached_property
+    def identity(self) -> tuple[str, int, int, int]:
         """The same through every link, and after a restart."""
-        return os.path.realpath(self.path), self.size, self.mtime_ns
+        return os.path.realpath(self.path), self.size, self.mtime_ns, self.ctime_ns
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
+from ...engine.devices import selected
 from ...engine.weights import Tensors
 from ...errors import KilnError
 from .header import Entry, File, Piece
@@ -80,7 +81,8 @@ _device_copy = threading.Lock()
 def _copy(piece: Piece, slot: list[torch.Tensor], stream: "torch.cuda.Stream | None") -> None:
     target = slot.pop()
     nbytes, lead = piece.count * piece.dtype.itemsize, piece.offset % ALIGN
-    buffer = _buffer(stream is not None)
+    with selected(target.device):  # or pinning would make a context on the first GPU
+        buffer = _buffer(stream is not None)
     _fill(piece.file, piece.offset - lead, memoryview(buffer.numpy()), lead + nbytes)  # type: ignore[arg-type]
     source = buffer[lead : lead + nbytes]
     if target.dtype == piece.dtype and target.device.type == "cpu":
@@ -111,9 +113,6 @@ def _fill(file: File, start: int, view: memoryview, needed: int) -> None:
 
 def _fill_from(file: File, start: int, view: memoryview, needed: int, direct: int) -> None:
     with io.FileIO(file.path, opener=lambda path, flags: os.open(path, flags | direct)) as source:
-        now = os.fstat(source.fileno())
-        if (now.st_size, now.st_mtime_ns) != (file.size, file.mtime_ns):
-            raise KilnError(f"{file.path} changed after it was opened. Let it finish copying, then run again.")
         advise = not direct and hasattr(os, "posix_fadvise")
         if advise:
             os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would stay cached
@@ -122,7 +121,9 @@ def _fill_from(file: File, start: int, view: memoryview, needed: int, direct: in
         while done < needed:
             got = source.readinto(view[done:rounded])
             if not got:
-                raise KilnError(f"{file.path} ended while it was being read. Download it again.")
+                break
             done += got
         if advise:
             os.posix_fadvise(source.fileno(), start, rounded, os.POSIX_FADV_DONTNEED)
+    if done < needed or File.at(file.path) != file:
+        raise KilnError(f"{file.path} changed after it was opened. Let it finish copying, then run again.")

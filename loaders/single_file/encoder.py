@@ -28,14 +28,14 @@ _TOWER = {"depth": 27, "num_heads": 16, "deepstack_visual_indexes": [8, 16, 24]}
 _PIXELS = {"shortest_edge": 65536, "longest_edge": 16777216}
 
 
-def _hub_name(name: str) -> str | None:
+def hub_name(name: str) -> str | None:
     name = re.sub(r"^visual\.", VISION, re.sub(r"^model\.(?!language_model\.|visual\.)", TEXT, name))
     layer = re.match(rf"{TEXT}layers\.(\d+)\.", name)
     return None if name.startswith(("lm_head.", f"{TEXT}norm.")) or (layer and int(layer[1]) >= LAYERS) else name
 
 
 def handle(location: Location, header: Header, precision: str) -> EncoderHandle:
-    layers = Layers.of(header, _hub_name)
+    layers = Layers.of(header, hub_name)
     precision = layers.precision(precision, "nf4")
     table = layers.matrices.get(_EMBEDDING)
     if table and (table.format != "int8" or table.group != 1 or table.input_scale is not None):

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from ...engine import quantised
+from ...engine.formats import SCALE_NAMES, matrix_from
+from ...engine.formats.base import FP8
 from ...errors import KilnError
 from ..models.checkpoint import check_tensors
 from ..safetensors.header import AGAIN, Catalogue, Entry, Header
 from ..safetensors.reader import read
 
 MAX_MARKER_BYTES = 4096
-_SCALES = ("weight_scale", "weight_scale_2", "weight_codebook", "weight_s_rel", "weight_s_channel", "pre_quant_scale")
+
 # Besides the markers: an attention hint for ComfyUI, and fixed activation scales, where ours follow the input.
 _UNUSED = re.compile(r"\.(comfy_quant|comfy_attention\.config|input_scale|scale_input)$|^(.*\.)?scaled_fp8$")
 
@@ -42,14 +43,14 @@ class Layers:
         tensors = {name: entry for name, entry in tensors.items() if not _UNUSED.search(name)}
         matrices = {}
         for layer, marker in markers.items():
-            found = {leaf: tensors[name] for leaf in ("weight", *_SCALES) if (name := f"{layer}.{leaf}") in tensors}
+            found = {leaf: tensors[name] for leaf in ("weight", *SCALE_NAMES) if (name := f"{layer}.{leaf}") in tensors}
             empty = {leaf: torch.empty(e.shape, dtype=e.dtype, device="meta") for leaf, e in found.items()}
             try:
-                matrices[layer] = quantised.matrix_from(empty, marker)
+                matrices[layer] = matrix_from(empty, marker)
             except KilnError as error:
                 raise KilnError(f"{path}, {layer}: {error}") from error
             if torch.backends.mps.is_available():  # it has no float8
-                tensors |= {f"{layer}.{leaf}": _as_bytes(e) for leaf, e in found.items() if e.dtype == quantised.FP8}
+                tensors |= {f"{layer}.{leaf}": _as_bytes(e) for leaf, e in found.items() if e.dtype == FP8}
         return cls(path, tensors, markers, matrices)
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -71,7 +72,7 @@ class Layers:
                     f"{self.path} has {layer} in {matrix.format}, and H3 Kiln reads that layer only unquantised. "
                     "Use one of Comfy-Org's files."
                 )
-            for leaf in _SCALES:
+            for leaf in SCALE_NAMES:
                 plain.pop(f"{layer}.{leaf}", None)
             piece = replace(plain[f"{layer}.weight"].pieces[0], dtype=torch.bfloat16)
             plain[f"{layer}.weight"] = Entry(matrix.shape, (piece,))

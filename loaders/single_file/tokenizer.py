@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import KilnError
+from ..comfyui import comfyui_folder
 from ..find import Location
 
 if TYPE_CHECKING:
@@ -18,12 +19,9 @@ _ADDED = ["<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|
 
 
 def _folders(location: Location) -> Iterator[Path]:
-    above = location.path.absolute().parents
-    yield from (folder / TOKENIZER_FOLDER for folder in above)
-    named = os.environ.get("COMFYUI_PATH")
-    for root in (location.comfyui, Path(named).expanduser() if named else None, *above):
-        if root:
-            yield root / _IN_COMFYUI
+    yield from (folder / TOKENIZER_FOLDER for folder in location.path.absolute().parents)
+    if root := location.comfyui or comfyui_folder(near=location.path):
+        yield root / _IN_COMFYUI
 
 
 def find_tokenizer(location: Location, vocabulary: int) -> tuple[Any, "list[File]"]:

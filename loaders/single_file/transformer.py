@@ -8,14 +8,14 @@ from dataclasses import replace
 import torch
 
 from ...engine.layout import MODALITIES
-from ...engine.schedule import Schedule
+from ...engine.schedule import RELEASED_SIGMAS, Grid
 from ...engine.weights import Stem, Tensors, TransformerConfig
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, plain_unit
 from ..find import Location
 from ..handles import TransformerHandle
-from ..models.adaln import Embedder, tables_unit
-from ..models.transformer import RELEASED_SIGMAS, block_unit, leaves
+from ..models.adaln import Embedder, adaln_component
+from ..models.transformer import block_unit, leaves
 from ..safetensors.header import AGAIN, Entry, Header
 from ..safetensors.reader import read
 from .identify import PREFIX
@@ -31,8 +31,8 @@ _PATCH = 4  # latent pixels in a token
 def handle(location: Location, header: Header, precision: str) -> TransformerHandle:
     layers = Layers.of(header, lambda name: name.removeprefix(PREFIX))
     config = _config(layers)
-    schedule = _schedule(header, layers.shape(f"{_HEADS}.weight")[0] // (_PATCH * config.in_channels))
-    layers.check(_shapes(config, schedule.steps, layers.shape("adaln_t_table")), _QUANTISABLE)
+    grid = _grid(header, layers.shape(f"{_HEADS}.weight")[0] // (_PATCH * config.in_channels))
+    layers.check(_shapes(config, grid.steps, layers.shape("adaln_t_table")), _QUANTISABLE)
     precision = layers.precision(precision, "bf16")
 
     def projection(owner: str) -> tuple[Entry, Entry]:
@@ -40,17 +40,16 @@ def handle(location: Location, header: Header, precision: str) -> TransformerHan
 
     projections = [projection(f"blocks.{i}") for i in range(config.num_layers)]
     embedder = _embedder(layers.tensors["adaln_t_table"])
-    units = {
-        "tables": tables_unit(schedule, embedder, projections, projection("final_layer"), torch.float32),
-        "stem": _stem(layers, schedule.steps),
-    }
+    final = projection("final_layer")
+    adaln = adaln_component(location.name, [header.file], grid, embedder, projections, final, torch.float32)
+    units = {"stem": _stem(layers, grid.steps)}
     for i, name in enumerate(config.refiner_units):
         units[name] = _block(layers, f"token_refiner.blocks.{i}", "bf16")
     for i, name in enumerate(config.block_units):
         # A block that a quantised file leaves in bf16 stays so.
         units[name] = _block(layers, f"blocks.{i}", "bf16" if layers.markers else precision)
     component = Component("transformer", location.name, precision, (header.file,), units)
-    return TransformerHandle(location, component, config, schedule)
+    return TransformerHandle(location, component, config, grid, adaln)
 
 
 def _config(layers: Layers) -> TransformerConfig:
@@ -84,17 +83,16 @@ def _rope_theta(layers: Layers, count: int) -> float:
     raise KilnError(f"{layers.path} is damaged: rope.inv_freq does not hold rotary frequencies. {AGAIN}")
 
 
-def _schedule(header: Header, heads: int) -> Schedule:
+def _grid(header: Header, heads: int) -> Grid:
     # Requantising tools often drop the metadata.
     stated = json.loads(header.metadata.get("config", "{}")).get("transformer", {}).get("pdd_sigmas", RELEASED_SIGMAS)
-    schedule = Schedule(tuple(map(float, stated)))
-    if schedule.steps != heads:
+    grid = Grid.of(stated)
+    if grid.steps != heads:
         raise KilnError(
-            f"{header.file.path} has output heads for {heads} steps, but its schedule has {schedule.steps}. "
+            f"{header.file.path} has output heads for {heads} steps, but its schedule has {grid.steps}. "
             "Use one of Comfy-Org's minimax_h3_image_pruned files."
         )
-    schedule.scheduler()
-    return schedule
+    return grid
 
 
 def _shapes(c: TransformerConfig, steps: int, table: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
@@ -107,8 +105,8 @@ def _shapes(c: TransformerConfig, steps: int, table: tuple[int, ...]) -> dict[st
         **{f"blocks.{i}.adaln_proj.linear": (MODALITIES * 6 * hidden, width) for i in range(c.num_layers)},
     }
     norms = (hidden,), (hidden,), (c.attention_head_dim,), (c.attention_head_dim,)
-    linears = (3 * c.inner_dim, hidden), (hidden, c.inner_dim), (2 * c.ffn_dim, hidden), (hidden, c.ffn_dim)
-    block = dict(zip([*_NORMS.values(), *_LINEARS.values()], [*norms, *linears], strict=True))
+
+    block = dict(zip([*_NORMS.values(), *_LINEARS.values()], [*norms, *c.matrix_shapes], strict=True))
     owners = [f"blocks.{i}" for i in range(c.num_layers)]
     owners += [f"token_refiner.blocks.{i}" for i in range(c.num_refiner_layers)]
     return {

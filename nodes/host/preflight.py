@@ -1,24 +1,27 @@
 """Before Encode spends a minute loading, look down the graph for a Sampler that would refuse."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from comfy_execution.utils import get_executing_context
 
+from ...engine.conditioning import Outline
 from ...loaders.open import open_transformer, open_vae
+from ...pipeline.job import Job
 from ...pipeline.request import Request
 from . import folders, model_management
-
-if TYPE_CHECKING:
-    from ...pipeline.job import Outline
 
 Graph = Mapping[str, Any]
 SAMPLERS = ("H3KilnSampler", "H3KilnListSampler")
 
 
+def _source_id(value: object) -> str | None:
+    """A link is [node id, output]. Other packs' widgets may hold lists of anything."""
+    return value[0] if isinstance(value, list) and value and isinstance(value[0], str) else None
+
+
 def _source(graph: Graph, link: object) -> Graph | None:
-    return graph.get(link[0]) if isinstance(link, list) else None
+    return graph.get(_source_id(link) or "")
 
 
 def _loader(graph: Graph, link: object, kind: str, name: str) -> Graph | None:
@@ -31,23 +34,22 @@ def _loader(graph: Graph, link: object, kind: str, name: str) -> Graph | None:
     return node["inputs"] if node and all(isinstance(value, str) for value in node["inputs"].values()) else None
 
 
-def check_samplers(graph: Graph | None, outline: "Outline") -> None:
+def check_samplers(graph: Graph | None, outline: Outline) -> None:
     """Check each Sampler that the running node feeds, as far as the graph spells out. Linked sizes count as small."""
-    from ...pipeline.job import Job
+    from ...pipeline import needs
 
     context = get_executing_context()
     graph, node_id = graph or {}, context and context.node_id
-    used = {v[0] for node in graph.values() for v in node.get("inputs", {}).values() if isinstance(v, list) and v}
-    for sampler_id in sorted(used & graph.keys()):
+    used = {_source_id(value) for node in graph.values() for value in node.get("inputs", {}).values()}
+    for sampler_id in sorted(graph.keys() & used):
         inputs = graph[sampler_id].get("inputs", {})
         if graph[sampler_id].get("class_type") not in SAMPLERS or inputs.get("conditioning") != [node_id, 0]:
             continue
         transformer = _loader(graph, inputs.get("transformer"), "H3KilnTransformerLoader", "transformer")
         vae = _loader(graph, inputs.get("vae"), "H3KilnVAELoader", "vae")
         if transformer and vae:
-            names = (field.name for field in dataclasses.fields(Request))
             typed: dict[str, Any] = {"min_canvas": 32}
-            typed |= {name: inputs[name] for name in names if isinstance(inputs.get(name), int | str)}
+            typed |= {name: inputs[name] for name in Request.described() if isinstance(inputs.get(name), int | str)}
             if not {"width", "height"} <= typed.keys():
                 typed |= {"width": 32, "height": 32}
             job = Job(
@@ -57,9 +59,6 @@ def check_samplers(graph: Graph | None, outline: "Outline") -> None:
                 open_vae(folders.model_folders().find("vae", vae["model"])),
                 outline,
                 Request(**typed),
-                model_management.device(),
             )
-            if "cluster" in inputs:
-                job.check_inputs()  # the memory that counts is the workers'
-            else:
-                job.check()
+            if "cluster" not in inputs:  # there, the memory that counts is the workers'
+                needs.check(job, model_management.device())

@@ -35,6 +35,7 @@ class NodeProgress(Progress):
         if not isinstance(CACHE.host, ComfyHost):
             CACHE.host = ComfyHost()
         self.lines: list[str] = []  # for the node to show when it is done
+        self._warnings: list[str] = []
         self._stage = ""
         self._bar = comfy.utils.ProgressBar(1)
 
@@ -55,11 +56,12 @@ class NodeProgress(Progress):
     def warn(self, text: str) -> None:
         super().warn(text)
         self.lines.append(f"Warning: {text}")
+        self._warnings.append(text)
 
     def ui(self, *lines: str) -> dict[str, list[str]]:
         if self._stage:
             self._send("")
-        return {"text": ["\n".join([*lines, *self.lines])]}
+        return {"text": ["\n".join([*lines, *self.lines])], "warnings": self._warnings}
 
     def _show(self) -> None:
         self._send("\n".join([f"{self._stage[:1].upper()}{self._stage[1:]}...", *self.lines]))

@@ -15,15 +15,14 @@ from ...api.graph import graph
 from ...api.http.errors import ApiError, client_left
 from ...api.http.service import Finished, Service
 from ...api.models import Models
-from ...api.order import Order
 from ...errors import KilnError
+from ...pipeline.request import Request
 from ...pipeline.status import status
-from .. import queue_replies
 from . import folders, model_management
+from .node import ERRORS
 
 PREFIX = "/h3-kiln"
 POLL_SECONDS = 0.02
-_PACK = __name__.rsplit(".", 3)[0]
 
 
 def _served() -> Models:
@@ -43,7 +42,7 @@ def _model_fault(models: Models, message: str) -> ApiError:
 
 def _model_problem() -> str:
     try:
-        Models.choose().open(folders.model_folders().find, lambda _: None)
+        Models.choose().open(folders.model_folders().find)
     except (KilnError, OSError) as error:
         return str(error)
     return ""
@@ -75,23 +74,22 @@ class QueueBackend:
         if problem := checking.result() if checking.done() else self._problem:
             raise _unavailable(problem)
 
-    async def run(self, models: Models, order: Order, gone: Callable[[], bool]) -> Finished:
+    async def run(self, models: Models, request: Request, gone: Callable[[], bool]) -> Finished:
         job = str(uuid.uuid4())
-        files = [f"{path.parent.name}/{path.name} [temp]" for path in order.paths]
+        uploads = {name: f"{path.parent.name}/{path.name} [temp]" for name, path in request.sources.items()}
         # A name of its own, or a repeated request would point at a file that may have been deleted since.
-        await _put(job, models, graph(models, order, files, f"h3-kiln/{time.strftime('%Y%m%d-%H%M%S')}-{job[:8]}"))
-        queue_replies.send_first(lambda: job in PromptServer.instance.prompt_queue.history)
-        entry = await _wait(job, gone)
-        _raise_failure(entry, models)
+        prefix = f"h3-kiln/{time.strftime('%Y%m%d-%H%M%S')}-{job[:8]}"
+        ERRORS[job] = None
+        try:
+            await _put(job, models, graph(models, request.with_sources(uploads), prefix))
+            entry = await _wait(job, gone)
+            _raise_failure(entry, ERRORS[job], models)
+        finally:
+            del ERRORS[job]
         output = Path(folder_paths.get_output_directory())
         saved = [output / each["subfolder"] / each["filename"] for each in entry["outputs"]["save"]["images"]]
-        lines = [
-            line for node in entry["outputs"].values() for text in node.get("text", ()) for line in text.split("\n")
-        ]
-        return Finished(
-            await asyncio.to_thread(lambda: [path.read_bytes() for path in saved]),
-            [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")],
-        )
+        warnings = [text for node in entry["outputs"].values() for text in node.get("warnings", ())]
+        return Finished(await asyncio.to_thread(lambda: [path.read_bytes() for path in saved]), warnings)
 
 
 async def _put(job: str, models: Models, nodes: dict[str, Any]) -> None:
@@ -124,17 +122,15 @@ def _cancelled() -> ApiError:
     return ApiError(409, "cancelled", "The job was cancelled in ComfyUI. Send the request again if you still want it.")
 
 
-def _raise_failure(entry: Mapping[str, Any], models: Models) -> None:
+def _raise_failure(entry: Mapping[str, Any], error: KilnError | None, models: Models) -> None:
     for event, detail in entry["status"]["messages"]:
         if event == "execution_interrupted":
             raise _cancelled()
         if event == "execution_error":
-            message, kind = detail["exception_message"].strip(), detail["exception_type"]
-            if not kind.startswith(f"{_PACK}."):
-                raise ApiError(500, "internal_error", f"{detail['node_type']} failed with {kind}: {message}")
-            if detail["node_type"].endswith(("Loader", "LoRA")):
-                raise _model_fault(models, message)
-            raise ApiError.of_kind(kind.rpartition(".")[2], message)
+            if error is None:
+                message = f"{detail['node_type']} failed with {detail['exception_type']}: {detail['exception_message']}"
+                raise ApiError(500, "internal_error", message.strip())
+            raise _model_fault(models, str(error)) if detail["node_type"].endswith(("Loader", "LoRA")) else error
 
 
 def add_routes() -> None:

@@ -1,6 +1,5 @@
 """Our VAE in the shape that core's VAE Encode and Decode expect."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,11 +18,11 @@ class KilnVae:
     def __init__(self, handle: "VaeHandle") -> None:
         self.handle = handle
         self.latent_channels: int = handle.config["latent_channels"]
-        self.downscale_ratio: int = math.prod(handle.config["spatial_downsample_factors"])
+        self.downscale_ratio: int = handle.ratio
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         """The posterior's mean. Like core's VAEs, it crops about the centre to whole latent pixels."""
-        from ...pipeline import stages
+        from ...pipeline import vae_stages
 
         progress, latents = NodeProgress(), []
         for image in to_images(pixels, "pixels"):
@@ -33,13 +32,15 @@ class KilnVae:
                 )
             left, top = (side % self.downscale_ratio // 2 for side in image.size)
             frame = torch.from_numpy(np.array(image.convert("RGB")))[top:, left:]
-            latents.append(stages.encode_picture(self.handle, frame, True, model_management.device(), progress).mean())
+            latents.append(
+                vae_stages.encode_picture(self.handle, frame, True, model_management.device(), progress).mean()
+            )
         progress.ui()
         return torch.cat(latents)[:, :, None]
 
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
         from ...memory import estimates, kernel_cache
-        from ...pipeline import job, stages
+        from ...pipeline import needs, vae_stages
 
         latents = latent[:, :, None] if latent.ndim == 4 else latent
         if latents.ndim != 5 or latents.shape[1:3] != (self.latent_channels, 1) or not latents.numel():
@@ -49,9 +50,9 @@ class KilnVae:
             )
         progress, device = NodeProgress(), model_management.device()
         size = latents.shape[4] * self.downscale_ratio, latents.shape[3] * self.downscale_ratio
-        needs = job.vae_needs(self.handle, "decoder", size, True, device, estimates.results(size, len(latents)))
+        stage = needs.of_vae(self.handle, "decoder", size, True, device, estimates.results(size, len(latents)))
         kernels = kernel_cache.choose_kernels(device, None, "bf16", "exact", progress)
-        pixels = stages.decode(self.handle, latents.float(), size, needs, kernels, device, progress)
+        pixels = vae_stages.decode(self.handle, latents.float(), size, stage, kernels, device, progress)
         progress.ui()
         return to_image(pixels)
 

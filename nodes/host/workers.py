@@ -1,4 +1,4 @@
-"""A cluster's workers among ComfyUI's loaded models."""
+"""The executor that a node uses, and a cluster's workers among ComfyUI's loaded models."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,15 @@ from ...memory.weight_cache import CACHE
 from .model_management import EVERYTHING, device
 
 if TYPE_CHECKING:
-    from ...cluster.group import Group
+    from ...cluster.executor import ClusterExecutor
+    from ...pipeline.executor import Executor
 
 
 class _LoadedWorkers(management.LoadedModel):
     """The workers' place among ComfyUI's loaded models, so that Unload Models ends them."""
 
-    def __init__(self, group: "Group") -> None:
-        self.group = group
+    def __init__(self, executor: "ClusterExecutor") -> None:
+        self.executor = executor
         self._patcher = ModelPatcher(torch.nn.Module(), device(), device())  # core keeps only a weak reference
         super().__init__(self._patcher)
         self.model_load()
@@ -27,7 +28,7 @@ class _LoadedWorkers(management.LoadedModel):
 
     def model_unload(self, memory_to_free: float | None = None, unpatch_weights: bool = True) -> bool:
         if memory_to_free is None or memory_to_free >= EVERYTHING:
-            self.group.close()
+            self.executor.close()
         return False
 
 
@@ -41,20 +42,26 @@ class Cluster:
         options.check(self.workers, self.address, self.mode)
         options.check_allowed(self.address)
 
-    def group(self) -> "Group":
-        """One group outlives the graphs that use it, so that its workers keep their weights."""
-        from ...cluster.group import Group
+    def executor(self) -> "ClusterExecutor":
+        """One executor outlives the graphs that use it, so that its workers keep their weights."""
+        from ...cluster.executor import ClusterExecutor
 
         entry: Any = next(
             (entry for entry in management.current_loaded_models if isinstance(entry, _LoadedWorkers)), None
         )
         if entry is None:
-            entry = _LoadedWorkers(Group(self.workers, self.address))
+            entry = _LoadedWorkers(ClusterExecutor(self.workers, self.address))
             management.current_loaded_models.insert(0, entry)
-        if (entry.group.workers, entry.group.address) != (self.workers, self.address):
-            entry.group.close()
-            entry.group = Group(self.workers, self.address)
-        if not entry.group.running:
+        if (entry.executor.workers, entry.executor.address) != (self.workers, self.address):
+            entry.executor.close()
+            entry.executor = ClusterExecutor(self.workers, self.address)
+        if not entry.executor.running:
             CACHE.release()  # a worker on this machine is about to need that memory
-        entry.group.mode = self.mode
-        return entry.group
+        entry.executor.mode = self.mode
+        return entry.executor
+
+
+def executor_for(cluster: Cluster | None) -> "Executor":
+    from ...pipeline.executor import LocalExecutor
+
+    return cluster.executor() if cluster else LocalExecutor(device())

@@ -42,7 +42,7 @@ def test_it_prints_a_table_and_json(capsys, monkeypatch):
         errors = [case["results"][who]["error"] for who in benchmark.LIMITS]
         assert 0 < errors[0] < errors[1] < errors[2] < errors[3]
     assert {"dense=native", "dense=widened"} <= {check["kernel"] for check in report["checks"]}
-    assert sum(line.startswith("| ours nvfp4") for line in table) == 2
+    assert sum(line.startswith("| ours nvfp4 + LoRA") for line in table) == 2
 
 
 def test_a_wrong_block_fails_the_run(capsys, monkeypatch):

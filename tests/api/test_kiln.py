@@ -5,8 +5,9 @@ from api_tools import noise, pixels
 from running import PROMPT, SMALL, make
 
 from h3_kiln import Kiln, KilnError
-from h3_kiln.api import runner
-from h3_kiln.api.models import Models, locate
+from h3_kiln.api.models import Models
+from h3_kiln.loaders.comfyui import locate
+from h3_kiln.pipeline import executor
 
 
 @pytest.fixture
@@ -29,8 +30,8 @@ def test_a_list_is_encoded_before_it_is_sampled(empty_cache, kiln, sharded):
     assert list(map(pixels, pictures)) == expected and expected[0] != expected[1]
 
 
-def test_a_long_list_goes_in_stretches(empty_cache, kiln, monkeypatch):
-    monkeypatch.setattr(runner, "STRETCH_BYTES", 1)
+def test_a_long_list_goes_in_windows(empty_cache, kiln, monkeypatch):
+    monkeypatch.setattr(executor, "WINDOW_BYTES", 1)
     assert stages_of(kiln, ["a cat", "a dog"])[1] == ["encoding", "sampling"] * 2
 
 

@@ -17,8 +17,14 @@ def read(data, name="p.txt", encoding=None, warn=pytest.fail):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n", " \t\n\n", "\n\ufeff"])
 def test_encodings_and_line_ends(encoding, ending):
-    assert [line.fields["prompt"] for line in read(ending.join(PROMPTS).encode(encoding))] == PROMPTS
-    assert [line.fields for line in read(ending.join(JSONL).encode(encoding), "p.jsonl")] == RECORDS
+    warnings = []
+    assert [
+        line.fields["prompt"] for line in read(ending.join(PROMPTS).encode(encoding), warn=warnings.append)
+    ] == PROMPTS
+    assert [
+        line.fields for line in read(ending.join(JSONL).encode(encoding), "p.jsonl", warn=warnings.append)
+    ] == RECORDS
+    assert bool(warnings) == encoding.endswith(("le", "be"))  # without a byte order mark, it is a guess
 
 
 @pytest.mark.parametrize("name", ["p.jsonl", "p.txt", "-"])
@@ -58,9 +64,13 @@ def test_western_windows_text_is_read_with_a_warning():
 @pytest.mark.parametrize(
     ("text", "encoding"), [("橘色的猫 on a mat", "gbk"), ("рыжий кот", "cp1251"), ("猫の絵", "shift_jis")]
 )
-def test_other_code_pages_are_not_guessed(text, encoding):
-    lines = read(f"a cat\n{text}".encode(encoding))
-    assert lines[0].fields == {"prompt": "a cat"} and "--encoding" in lines[1].problem
+def test_other_code_pages_are_never_guessed_in_silence(text, encoding):
+    said = []
+    try:
+        read(f"a cat\n{text}".encode(encoding), warn=said.append)
+    except KilnError as error:
+        said.append(str(error))
+    assert "--encoding" in said[0]
     assert read(text.encode(encoding), encoding=encoding)[0].fields == {"prompt": text}
 
 

@@ -1,11 +1,8 @@
 """The routes, in a real ComfyUI and in `h3-kiln serve`, through OpenAI's own client."""
 
-import asyncio
 import base64
 import contextlib
-import gc
 import http.client
-import importlib.util
 import json
 import os
 import shutil
@@ -22,12 +19,14 @@ from types import SimpleNamespace
 import openai
 import psutil
 import pytest
+import torch
 from api_tools import TINY, command, noise, opened, pixels, saved, soft_mask, until
 from comfy_host import Comfy
 from install import ROOT
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from running import PROMPT, graph, make, node
+from safetensors.torch import load_file, save_file
 from server import free_port
 
 from h3_kiln import Kiln
@@ -405,25 +404,6 @@ def test_pictures_are_saved_even_if_the_last_copy_was_deleted(inside):
         assert [pixels(opened(path.read_bytes())) for path in inside.output.iterdir()] == [pixels(opened(png))]
 
 
-def test_a_reply_leaves_before_comfyui_collects_garbage():
-    spec = importlib.util.spec_from_file_location("replies", ROOT / "nodes/queue_replies.py")
-    spec.loader.exec_module(replies := importlib.util.module_from_spec(spec))
-    replies.LONGEST_WAIT = 60  # the order is under test, and a busy machine can pause for a second
-    order, callbacks = [], list(gc.callbacks)
-    worker = threading.Thread(target=lambda: (gc.collect(), order.append("collected")), name="(prompt_worker)")
-
-    async def handler():
-        replies.send_first(lambda: True)
-        worker.start()
-        for _ in range(5):
-            await asyncio.sleep(0.02)
-        order.append("sent")
-
-    asyncio.run(handler())
-    worker.join()
-    assert order == ["sent", "collected"] and gc.callbacks == callbacks
-
-
 def test_health_follows_the_model_files(inside):
     link = inside.comfy.base / "models/diffusers/sharded"
     hidden = link.rename(link.with_name(".hidden"))
@@ -529,3 +509,44 @@ def test_the_example_collects_its_picture(inside, tmp_path):
     picture = opened((tmp_path / run("a green square").stdout.strip()).read_bytes())
     assert picture.size == (256, 256) and "a green square" in picture.info["prompt"]
     assert (failed := run(" ")).returncode == 1 and "blank" in failed.stderr
+
+
+def holds(now, then):
+    """Whether a reply has all that a frozen one had, in which "<int>" stands for any int."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return all(any(holds(each, value) for each in now) for value in then) and bool(now) == bool(then)
+    return then == f"<{type(now).__name__}>" or now == then
+
+
+def test_the_released_replies(door):
+    for then in json.loads((ROOT / "tests/frozen/0.1/replies.json").read_text()):
+        status, reply = door.ask(then["path"], then["body"])
+        assert status == then["status"] and holds(reply, then["reply"]), (then, reply)
+
+
+def test_an_error_keeps_its_code_through_comfyuis_queue(inside, plain):
+    folder = shutil.copytree(plain, inside.comfy.base / "models/diffusers/diverged")
+    path = folder / "vae_diffusers/diffusion_pytorch_model.safetensors"
+    save_file({name: tensor * float("nan") for name, tensor in load_file(path).items()}, path)
+    status, reply = inside.ask(GENERATIONS, SMALL | {"models": {"model": "diverged"}})
+    assert (status, reply["error"]["code"]) == (500, "not_finite")
+
+
+def test_qkv_order_and_a_loras_warning_reach_every_door(inside, sharded, tmp_path):
+    random, layer = torch.Generator().manual_seed(0), "blocks.0.attn.qkv_proj"
+    shapes = {f"{layer}.lora_A.default.weight": (4, 192), f"{layer}.lora_B.default.weight": (384, 4)}
+    (path := inside.comfy.base / "models/loras/my:style.safetensors").parent.mkdir(exist_ok=True)
+    save_file({name: torch.randn(shape, generator=random) / 4 for name, shape in shapes.items()}, path)
+    found = {}
+    for order in ("auto", "stacked"):
+        with Kiln(sharded, loras=[(path, 0.5, order)], device="cpu") as kiln:
+            found[order] = pixels(kiln.generate(PROMPT, seed=5, width=64, height=64, min_canvas=32)[0])
+        for _ in range(2):
+            reply = generate(inside, {"models": {"loras": [[path.name, 0.5, order]]}})
+            assert pixels(opened(files(reply)[0])) == found[order]
+            assert ["qkv_order" in warning for warning in reply.warnings] == [True] * (order == "auto")
+    flags = ["--model", sharded, "--device", "cpu", "--lora", f"{path}:0.5:stacked", "-o", tmp_path]
+    assert command("generate", PROMPT, *TINY, "--seed", 5, *flags) == 0
+    assert [pixels(opened(made.read_bytes())) for made in tmp_path.iterdir()] == [found["stacked"]] != [found["auto"]]

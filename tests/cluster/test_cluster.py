@@ -7,6 +7,7 @@ import time
 import oracle
 import psutil
 import pytest
+import running
 import torch
 from cluster_tools import Watcher, generate, left_of, sealed
 from PIL import Image
@@ -15,15 +16,15 @@ from safetensors.torch import load_file, save_file
 from skimage import data
 
 from h3_kiln import Kiln
-from h3_kiln.api.order import Order
-from h3_kiln.cluster.group import Group
-from h3_kiln.cluster.options import ClusterError
+from h3_kiln.cluster.executor import ClusterExecutor
 from h3_kiln.engine.pictures.references import Picture
 from h3_kiln.engine.progress import Progress
-from h3_kiln.errors import KilnError, NoRoomError, NotFiniteError
+from h3_kiln.errors import ClusterError, KilnError, NoRoomError, NotFiniteError
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
-from h3_kiln.pipeline import stages
+from h3_kiln.pipeline import needs, sampling, vae_stages
+from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.job import Job
 from h3_kiln.pipeline.request import Request
 
 PROMPTS = [PROMPT * 9, "Two ferns, seen from above.", "x"]
@@ -36,7 +37,7 @@ def kiln(sharded):
     with sealed(), Kiln(sharded, encoder_precision="bf16", workers=2) as kiln:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("H3_KILN_MEMORY_GB", "2")
-            kiln._runner._group.status()
+            kiln._runner.executor.status()
         torch.set_num_threads(max(1, psutil.cpu_count(logical=False) // 2))  # a CPU's rounding can depend on it
         yield kiln
     torch.set_num_threads(threads)
@@ -44,8 +45,8 @@ def kiln(sharded):
 
 @pytest.fixture
 def group(kiln):
-    kiln._runner._group.mode = "auto"
-    return kiln._runner._group
+    kiln._runner.executor.mode = "auto"
+    return kiln._runner.executor
 
 
 def photo(name, width, height):
@@ -68,9 +69,9 @@ def test_a_split_picture_is_as_near_to_float32_as_stock_is(group, sharded, pictu
     bound = 1.5 * oracle.distance(oracle.run(oracle.stock(sharded), prompt, images=photos, **size)[1], exact)
 
     def split(text):
-        conditioning = group.encode(open_encoder(at(sharded), "bf16"), text, [*map(Picture, photos)], False, Progress())
+        encoding = Encoding(open_encoder(at(sharded), "bf16"), text, [*map(Picture, photos)], False)
         models = open_transformer(at(sharded)), open_vae(at(sharded))
-        return group.sample(*models, conditioning, Request(**SMALL | size), Progress())
+        return group.run([Job(*models, encoding, Request(**SMALL | size))], Progress())[0]
 
     before, result = sent(group), split(prompt)
     assert (sent(group) > before).all()
@@ -90,21 +91,22 @@ def test_every_precision_splits_with_a_lora_and_a_soft_start(group, sharded, tmp
     save_file(tensors, tmp_path / "style.safetensors")
     base = open_transformer(at(sharded), precision)
     adapted = with_lora(base, at(tmp_path / "style.safetensors"), 0.7)
-    work = open_vae(at(sharded)), encode(sharded, soft_start=True), Request(160, 96, min_canvas=32)
-    alone, split = stages.generate(adapted, *work, CPU, Progress()), group.sample(adapted, *work, Progress())
+    work = open_vae(at(sharded)), encode(sharded, soft_start=True), Request(width=160, height=96, min_canvas=32)
+    alone, split = running.generate(adapted, *work, CPU, Progress()), group.run([Job(adapted, *work)], Progress())[0]
     assert split.kernels == alone.kernels
     assert oracle.distance(split.latents, alone.latents) < 0.02
-    assert oracle.distance(stages.generate(base, *work, CPU, Progress()).latents, alone.latents) > 0.1
+    assert oracle.distance(running.generate(base, *work, CPU, Progress()).latents, alone.latents) > 0.1
 
 
 def test_shared_tiles_give_one_machines_bytes_and_the_traffic_follows_the_formula(group, sharded):
     handle, vae, progress = open_transformer(at(sharded)), open_vae(at(sharded)), Watcher(wants_preview=True)
     before = sent(group)
-    result = group.sample(handle, vae, encode(sharded), Request(1024, 832, min_canvas=32), progress)
+    (result,) = group.run([Job(handle, vae, encode(sharded), Request(width=1024, height=832, min_canvas=32))], progress)
     job, config = result.job, handle.config
-    kernels = stages.kernels_for(job, Progress())
+    kernels = sampling.kernels_for(job, CPU, Progress())
     assert torch.equal(
-        result.pixels, stages.decode(vae, result.latents, job.size, job.decoding(), kernels, CPU, Progress())
+        result.pixels,
+        vae_stages.decode(vae, result.latents, job.size, needs.of_decoding(job, CPU), kernels, CPU, Progress()),
     )
     attention = config.num_layers * 4 * (job.tokens * config.inner_dim * 2 / 4)
     gathered = job.tokens * config.hidden_size * 2 / 2
@@ -128,18 +130,18 @@ def test_spread_pictures_are_one_machines_and_in_order(kiln, group, sharded, ker
 
 def test_lines_with_seeds_of_their_own_are_spread_too(kiln, group, sharded):
     progress = Watcher()
-    orders = [Order(prompt, Request(seed=seed, **SMALL)) for prompt, seed in zip(PROMPTS, (9, 2, 9), strict=True)]
-    made = list(kiln._runner.run(orders, progress))
+    requests = [Request(prompt=prompt, seed=seed, **SMALL) for prompt, seed in zip(PROMPTS, (9, 2, 9), strict=True)]
+    made = list(kiln._runner.run(requests, progress))
     assert [line[:6] for line in progress.said if " over 2" in line] == ["Spread"]
-    for order, each in zip(orders, made, strict=True):
-        assert each.images[0].tobytes() == make(sharded, order.prompt, seed=order.request.seed).images[0].tobytes()
+    for request, each in zip(requests, made, strict=True):
+        assert each.images[0].tobytes() == make(sharded, request.prompt, seed=request.seed).images[0].tobytes()
         assert each.seconds["sampling"] > 0 and each.seconds["decoding"] > 0
 
 
 def test_a_prompts_warning_goes_to_its_own_line_and_a_pictures_to_all(kiln, group):
     clear = (Image.new("RGBA", (64, 64), (9, 9, 9, 0)),)
-    orders = [Order(prompt, Request(**SMALL), clear) for prompt in (PROMPT, "x " * 5000, "x")]
-    found = [made.warnings for made in kiln._runner.run(orders, Progress())]
+    requests = [Request(prompt=prompt, images=clear, **SMALL) for prompt in (PROMPT, "x " * 5000, "x")]
+    found = [made.warnings for made in kiln._runner.run(requests, Progress())]
     assert all("transparency" in warnings[0] for warnings in found)
     assert [len(warnings) for warnings in found] == [1, 2, 1] and "4096" in found[1][1]
 
@@ -155,12 +157,12 @@ def test_a_list_may_differ_in_anything(group, sharded, plain):
         (open_transformer(at(folder), precision), open_vae(at(folder)), encode(folder), Request(**SMALL | asked))
         for folder, precision, asked in cases
     ]
-    for work, found in zip(works, group.sample_all(works, Progress()), strict=True):
-        expected = stages.generate(*work, CPU, Progress())
+    for work, found in zip(works, group.run([Job(*work) for work in works], Progress()), strict=True):
+        expected = running.generate(*work, CPU, Progress())
         assert torch.equal(found.pixels, expected.pixels) and found.kernels == expected.kernels
     group.mode = "split"
     with pytest.raises(KilnError, match="cannot be split: its canvas has fewer tokens"):
-        group.sample_all(works[2:], Watcher(pytest.fail))
+        group.run([Job(*work) for work in works[2:]], Watcher(pytest.fail))
 
 
 def test_a_split_batch_is_its_seeds_one_by_one(group, sharded):
@@ -173,7 +175,7 @@ def test_workers_keep_their_weights_share_one_budget_and_only_the_first_holds_th
     generate(group, sharded)
     before = group.status()
     generate(group, sharded, ["a new prompt"], seed=5)
-    kinds = [{model["kind"] for model in worker["models"]} - {"lora"} for worker in before]
+    kinds = [{model["kind"] for model in worker["models"]} - {"lora", "adaln"} for worker in before]
     assert kinds == [{"encoder", "transformer", "vae"}, {"transformer", "vae"}]
     reads = [[sum(model["units_read"] for model in w["models"]) for w in each] for each in (before, group.status())]
     assert reads[0] == reads[1]
@@ -195,10 +197,10 @@ def test_its_own_ray_listens_on_loopback_only_and_reports_nothing(group):
 
 def test_models_that_do_not_match_start_no_worker(group, plain, sharded):
     work = open_transformer(at(plain)), open_vae(at(plain)), encode(sharded), Request(**SMALL)
-    with Group(2) as unused:
-        with pytest.raises(KilnError, match=r"^The encoder .* Choose the same model"):
-            unused.sample(*work, Progress())
-        assert not unused.running
+    unused = ClusterExecutor(2)
+    with pytest.raises(KilnError, match=r"^The encoder .* Choose the same model"):
+        unused.run([Job(*work)], Progress())
+    assert not unused.running
 
 
 def test_what_cannot_be_split_is_refused_or_said(group, sharded):

@@ -14,8 +14,9 @@ from cluster_tools import sealed
 from kernel_tools import Scene, peak_bytes
 from running import CPU
 
-from h3_kiln.cluster import consistency, options, wire
-from h3_kiln.cluster.group import Group
+from h3_kiln import settings
+from h3_kiln.cluster import consistency, wire
+from h3_kiln.cluster.executor import ClusterExecutor
 from h3_kiln.cluster.peers import Peers, PeerStopped
 from h3_kiln.cluster.ulysses import SplitBlocks, count_rounds
 from h3_kiln.engine.blocks import fast_block
@@ -72,7 +73,7 @@ def test_rows_and_heads_need_not_divide(size, heads, text, target, precision):
 
 
 def attending(action):
-    """KernelSet that call `action` before each attention."""
+    """Kernels that call `action` before each attention."""
 
     class Watched(KernelSet):
         def attend(self, q, k, v):
@@ -164,7 +165,7 @@ def test_our_classes_cannot_cross():
 def test_differing_software_is_named():
     ours = consistency.software()
     consistency.check_software(dict(ours), ours, "worker 2")
-    for name in ("torch", "H3 Kiln's engine/sampler.py"):
+    for name in ("torch", "H3 Kiln's engine/formats/int8.py"):
         with pytest.raises(KilnError, match=f"worker 2 differs: {name} is 0.1 there"):
             consistency.check_software(ours | {name: "0.1"}, ours, "worker 2")
 
@@ -177,17 +178,17 @@ def test_differing_software_is_named():
 )
 def test_bad_options_are_refused_at_once(asked):
     with pytest.raises(KilnError, match=f"{next(iter(asked))} is"):
-        Group(**asked)
+        ClusterExecutor(**asked)
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "nan", "inf"])
 def test_a_bad_timeout_is_refused(monkeypatch, text):
     monkeypatch.setenv("H3_KILN_CLUSTER_TIMEOUT", text)
     with pytest.raises(KilnError, match="H3_KILN_CLUSTER_TIMEOUT"):
-        options.timeout()
+        settings.cluster_timeout()
 
 
 def test_without_ray_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(KilnError, match="pip install ray"):
-        Group(2)
+    with pytest.raises(KilnError, match="pip install .ray>="):
+        ClusterExecutor(2)

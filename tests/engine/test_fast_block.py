@@ -17,8 +17,8 @@ from h3_kiln.engine.blocks.stock_block import StockBlocks
 from h3_kiln.engine.kernels import attention, pointwise
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
+from h3_kiln.engine.kernels.trial import TOLERANCE
 from h3_kiln.engine.weights import Dense
-from h3_kiln.memory.kernel_cache import TOLERANCE
 
 PATHS = [
     KernelSet(),

@@ -6,20 +6,21 @@ import torch
 from comfy_kitchen.backends.eager import w4a8_int8
 from kernel_tools import CPU, ERRORS, peak_bytes, project, quantised, use_portable_matmuls
 
+from h3_kiln.engine.formats import FORMATS, matrix_bytes, matrix_from
+from h3_kiln.engine.formats.base import FP8, scratch_bytes
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
-from h3_kiln.engine.quantised import (
-    FP8,
-    QUANTISE_SCRATCH,
-    marker_for,
-    matrix_from,
-    quantise,
-    quantised_bytes,
-    scratch_bytes,
-)
 from h3_kiln.errors import KilnError
 
 each_precision = pytest.mark.parametrize("precision", ERRORS)
+
+
+def quantise(weight, precision):
+    return FORMATS[precision].quantise(weight)
+
+
+def marker_for(precision, columns):
+    return FORMATS[precision].marker(columns)
 
 
 @pytest.fixture(autouse=True)
@@ -151,8 +152,8 @@ def test_zeros_stay_zero_and_nan_stays_visible(precision):
 def test_sizes_and_scratch_are_as_promised(precision, shape):
     weight, made = RandomTensors(CPU).normal(*shape), {}
     peak = peak_bytes(lambda: made.update(quantise(weight, precision)))
-    assert sum(tensor.nbytes for tensor in made.values()) == quantised_bytes(shape, precision)
-    assert peak - quantised_bytes(shape, precision) <= scratch_bytes(shape) <= QUANTISE_SCRATCH
+    assert sum(tensor.nbytes for tensor in made.values()) == matrix_bytes(shape, precision)
+    assert peak - matrix_bytes(shape, precision) <= scratch_bytes(shape)
     assert peak_bytes(matrix_from(made, marker_for(precision, shape[1])).dense) - weight.nbytes <= scratch_bytes(shape)
 
 

@@ -1,7 +1,6 @@
-"""Every CUDA kernel at the released widths, then the benchmark: `scripts/test -s tests/test_gpu.py`."""
+"""Every CUDA kernel at the released widths."""
 
-import argparse
-import json
+import importlib.util
 from dataclasses import replace
 
 import pytest
@@ -9,20 +8,20 @@ import torch
 import torch.distributed as dist
 from kernel_tools import ERRORS, PARTS, Scene, project, quantised
 
-from h3_kiln.api.cli import bench
-from h3_kiln.api.diagnostics.benchmark import RELEASED
 from h3_kiln.cluster.peers import Peers
 from h3_kiln.cluster.ulysses import SplitBlocks
 from h3_kiln.engine.blocks.fast_block import FastBlocks, working_bytes
-from h3_kiln.engine.kernels.kernel_set import LOW_PRECISION
+from h3_kiln.engine.formats import FORMATS, PRECISIONS
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
+from h3_kiln.engine.kernels.trial import LOSSY_TOLERANCE, TOLERANCE, Trial
 from h3_kiln.engine.progress import Progress
-from h3_kiln.memory.kernel_cache import LOSSY_TOLERANCE, TOLERANCE, Trial, choose_kernels
+from h3_kiln.engine.weights import RELEASED
+from h3_kiln.memory.kernel_cache import choose_kernels
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 GPU = torch.device("cuda", 0)
 LOWEST = {"bf16": (8, 0), "int8": (8, 0), "w4a8": (8, 0), "fp8": (8, 9), "nvfp4": (10, 0)}
-each_precision = pytest.mark.parametrize("precision", LOW_PRECISION)
+each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +43,17 @@ def need_hardware(precision):
 def test_every_candidate_runs_and_agrees(precision):
     need_hardware(precision)
     trial, kernels = Trial(GPU, RELEASED, precision, Progress()), chosen(precision)
-    faults = {slot: trial.contest(slot, kernels, trial.candidates(slot, kernels), False)[0] for slot in trial.slots}
+    faults = {slot: trial.contest(slot, kernels, trial.candidates(slot, kernels), False).faults for slot in trial.slots}
+    if not importlib.util.find_spec("comfy_kitchen"):
+        faults = {slot: found.keys() - {"kitchen"} for slot, found in faults.items()}
     assert not any(faults.values()), faults
 
 
-@pytest.mark.parametrize("precision, matmul", [(p, matmul) for p in ERRORS for matmul in LOW_PRECISION[p][0]])
+@pytest.mark.parametrize("precision, matmul", [(p, matmul) for p in ERRORS for matmul in FORMATS[p].matmuls])
 def test_one_linears_error(precision, matmul):
     need_hardware(precision)
+    if matmul == "kitchen":
+        pytest.importorskip("comfy_kitchen")
     make = RandomTensors(GPU)
     x, weight = make.normal(203, 5376), make.normal(1024, 5376)
     found = project(replace(chosen(precision), matmul=matmul), x, quantised(weight, precision))
@@ -95,11 +98,3 @@ def test_nccls_exchanges_and_attention_wait_for_each_other(monkeypatch):
         dist.destroy_process_group()
     assert relative_error(found[0], scene.expected()) < TOLERANCE["bf16"]
     assert all(torch.equal(each, found[0]) for each in found)
-
-
-def test_benchmark(tmp_path, comfyui_path):
-    parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    assert bench.run(parser.parse_args(["--comfyui", str(comfyui_path), "--json", str(tmp_path / "bench.json")])) == 0
-    results = json.loads((tmp_path / "bench.json").read_text())["cases"]["4mp"]["results"]
-    assert results["ours bf16"]["seconds"] < results["stock"]["seconds"]

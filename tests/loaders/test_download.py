@@ -1,4 +1,3 @@
-import argparse
 import errno
 import io
 import json
@@ -9,12 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from api_tools import command
 from filelock import FileLock
 from huggingface_hub import constants, file_download, scan_cache_dir
 from stand_in_hub import COMMIT, Hub
 
-from h3_kiln.api.cli import download as command
-from h3_kiln.loaders import download
+from h3_kiln.loaders import comfyui, download
 from h3_kiln.loaders.find import OFFICIAL, ModelFolders
 
 DIT = "transformer_diffusers/diffusion_pytorch_model-00001-of-00001.safetensors"
@@ -69,7 +68,7 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(socket, "create_connection", only_to_the_stand_in)
     monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.delenv("COMFYUI_PATH", raising=False)
-    monkeypatch.setattr(command, "__file__", str(tmp_path / "pack/api/download.py"))
+    monkeypatch.setattr(comfyui, "__file__", str(tmp_path / "pack/loaders/comfyui.py"))
     monkeypatch.chdir(tmp_path)
     yield server
     server.shutdown()
@@ -79,9 +78,7 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture
 def run(hub, capsys):
     def run(*words, accept=True):
-        parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
-        status = command.run(parser.parse_args([*map(str, words), *["--accept-license"] * accept]))
+        status = command("download", *words, *["--accept-license"] * accept)
         return status, "".join(capsys.readouterr())
 
     return run

@@ -11,14 +11,13 @@ import pytest
 import torch
 from comfy_files import by_head, save, swapped
 from diffusers.loaders.lora_conversion_utils import _convert_non_diffusers_minimax_h3_lora_to_diffusers as convert
-from running import CPU, PROMPT, SMALL, at, encode, graph, node
+from running import CPU, PROMPT, SMALL, at, encode, generate, graph, node
 
 from h3_kiln.engine.progress import Progress
 from h3_kiln.errors import KilnError, NoRoomError
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.open import open_transformer, open_vae
 from h3_kiln.pipeline.request import Request
-from h3_kiln.pipeline.stages import generate
 
 RANK, ALPHA = 4, 10.0
 LAYERS = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2")

@@ -48,7 +48,7 @@ def opened(tmp_path, comfyui_path, monkeypatch):
 
 
 def held(handle):
-    return sum(unit.nbytes for unit in handle.component.units.values())
+    return handle.component.nbytes + (handle.adaln.nbytes if hasattr(handle, "adaln") else 0)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_c
 from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3ImageRotaryPosEmbed
 from oracle import distance
 from PIL import Image
-from running import CPU, PROMPT, SMALL, at, encode, graph
+from running import CPU, PROMPT, SMALL, at, encode, generate, graph
 from safetensors.torch import load_file, save_file
 from skimage import data
 
@@ -28,11 +28,13 @@ from h3_kiln.engine.blocks.stock_block import StockBlocks
 from h3_kiln.engine.layout import Layout
 from h3_kiln.engine.pictures.references import EdgeLimits, Picture
 from h3_kiln.engine.progress import Progress
+from h3_kiln.engine.weights import Tables
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 from h3_kiln.loaders.single_file.vae import LATENTS_MEAN, LATENTS_STD
 from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.executor import LocalExecutor
 from h3_kiln.pipeline.request import Request
-from h3_kiln.pipeline.stages import encode_picture, generate
+from h3_kiln.pipeline.vae_stages import encode_picture
 
 # Small, but as released in all that a single file cannot state, and as wide as the rotations need.
 RECIPE = Recipe(
@@ -134,13 +136,15 @@ def test_a_wrong_layout_would_be_noticed(files, tmp_path, word, mistake):
 def test_the_files_own_sigmas_count(files, tmp_path):
     sigmas = [1.0, 0.9, 0.7, 0.5, 0.3, 0.1, 0.0]
     path = save(tmp_path / "dit", files.dit, {"config": json.dumps({"transformer": {"pdd_sigmas": sigmas}})})
-    assert open_transformer(at(path)).schedule.sigmas == tuple(sigmas)
+    assert open_transformer(at(path)).grid.sigmas == pytest.approx(sigmas)
 
 
 def test_the_bf16_encoder_is_the_folders_bit_for_bit(files):
     paths, picture = (files.encoder_as("bf16")[0], files.folder), Picture(Image.fromarray(data.astronaut()[:200, :160]))
     handles = [dataclasses.replace(open_encoder(at(path), "bf16"), limits=EdgeLimits(64, 64, 64, 64)) for path in paths]
-    ours, folder = (Encoding(handle, PROMPT, [picture], False, Progress())(CPU) for handle in handles)
+    ours, folder = (
+        LocalExecutor(CPU).encode(Encoding(handle, PROMPT, [picture], False), Progress()) for handle in handles
+    )
     assert torch.equal(ours.segments[0].embeddings, folder.segments[0].embeddings)
     ours, folder = (open_encoder(at(path)).component.units["layer.49"].read(CPU, lambda: None) for path in paths)
     assert "mlp.up_proj.absmax" in ours and all(torch.equal(ours[name], tensor) for name, tensor in folder.items())
@@ -202,7 +206,7 @@ def test_comfyui_core_reads_the_same_files_the_same_way(files, comfyui_path):
 
     blocks = StockBlocks(config, Layout(cos, sin, torch.zeros(40, dtype=torch.long), ((0, 40, 0),), 0, 0))
     for kind, handle in handles.items():
-        modulation = unit(handle, "tables").blocks[1, step, 0]
+        modulation = Tables(**handle.adaln.units["tables"].read(CPU, lambda: None)).blocks[1, step, 0]
         ours = blocks(inputs["tokens"].bfloat16(), unit(handle, "block.1"), modulation, False)
         assert distance(ours, core[kind]) < 0.005
     assert distance(core["nvfp4"], core["bf16"]) > 0.01

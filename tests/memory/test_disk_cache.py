@@ -11,6 +11,7 @@ from running import CPU, make
 from safetensors.torch import save_file
 
 from h3_kiln import libraries, settings
+from h3_kiln.files import DRAFT_PREFIX
 from h3_kiln.loaders.component import digest
 from h3_kiln.loaders.models import nf4
 from h3_kiln.loaders.safetensors import reader
@@ -50,7 +51,7 @@ def test_a_known_prompt_needs_no_encoder_after_a_restart(plain, empty_cache):
     first = make(plain)
     empty_cache.release()
     assert torch.equal(make(plain).pixels, first.pixels)
-    assert {part["kind"] for part in empty_cache.describe()} == {"transformer", "vae"}
+    assert {part["kind"] for part in empty_cache.describe()} == {"transformer", "adaln", "vae"}
 
 
 def flip(path):
@@ -99,7 +100,7 @@ def test_a_disk_that_takes_nothing_costs_only_time(plain, tmp_path, empty_cache,
     monkeypatch.setenv("H3_KILN_CACHE_DIR", str(folder))
     assert torch.equal(make(plain, encoder="nf4").pixels, expected.pixels)
     assert caplog.text.count("prepared cannot be written") == 1
-    assert not list(tmp_path.rglob("*.draft"))
+    assert not list(tmp_path.rglob(f"{DRAFT_PREFIX}*"))
 
 
 def test_the_bound_evicts_the_least_recently_used_and_nothing_of_the_users(monkeypatch):
@@ -127,7 +128,7 @@ def test_writers_and_readers_at_once_see_an_entry_whole_or_not_at_all():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(use, range(60)))
-    assert not list(PREPARED.folder.glob("*/*.draft"))
+    assert not list(PREPARED.folder.rglob(f"{DRAFT_PREFIX}*"))
 
 
 def test_quantising_in_pieces_gives_bitsandbytes_own_bits(tmp_path):
@@ -139,3 +140,56 @@ def test_quantising_in_pieces_gives_bitsandbytes_own_bits(tmp_path):
     assert torch.equal(ours["weight"], packed)
     assert torch.equal(ours["absmax"], state.absmax)
     assert sum(tensor.nbytes for tensor in ours.values()) == nf4.nbytes(entry)
+
+
+@pytest.mark.parametrize("words", [1, 512, disk_cache.CHECKSUM_WIDTH])
+def test_swapped_blocks_fail_the_checksum(words):
+    PREPARED.save(digest("swap"), "x", {"a": TENSORS["a"]})
+    path, size = PREPARED.path(digest("swap"), "x"), 8 * words
+    data = path.read_bytes()
+    start = len(data) - TENSORS["a"].nbytes
+    first, second = (data[start + i * size : start + (i + 1) * size] for i in range(2))
+    path.write_bytes(data[:start] + second + first + data[start + 2 * size :])
+    assert PREPARED.load(digest("swap"), "x", CPU) is None
+
+
+def test_entries_of_the_first_format_are_not_read(plain, empty_cache, monkeypatch):
+    """They may hold what a race between CUDA streams left."""
+    with monkeypatch.context() as patch:
+        patch.setattr(disk_cache, "FORMAT", 1)
+        make(plain, encoder="nf4")
+    empty_cache.release()
+    old = {*PREPARED.groups()}, {*ENCODINGS.groups()}
+    make(plain, encoder="nf4")
+    assert [len(store.groups()) for store in (PREPARED, ENCODINGS)] == [2 * len(groups) for groups in old]
+
+
+def test_a_new_prompt_does_not_scan_the_saved_ones(monkeypatch):
+    scans, groups = [], disk_cache.Store.groups
+    monkeypatch.setattr(disk_cache.Store, "groups", lambda store: scans.append(1) or groups(store))
+    for number in range(50):
+        ENCODINGS.save(digest(number), "encoding", TENSORS)
+    assert len(scans) == 1
+
+
+def test_what_a_killed_writer_left_is_removed_later():
+    old, recent = (PREPARED.folder / f"{DRAFT_PREFIX}{name}" for name in ("old", "recent"))
+    for folder in (old, recent):
+        folder.mkdir(parents=True)
+        (folder / ".tmp1234").write_text("half")
+    os.utime(old, (0, 0))
+    PREPARED.through(digest("any"), "x", CPU, lambda: TENSORS)
+    assert (old.exists(), recent.exists()) == (False, True)
+
+
+def test_a_file_replaced_by_one_of_the_same_size_and_time_is_another_model(plain, tmp_path, empty_cache):
+    copy = shutil.copytree(plain, tmp_path / "copy")
+    path, first = copy / "transformer_diffusers/diffusion_pytorch_model.safetensors", make(copy)
+    before, data = path.stat(), bytearray(path.read_bytes())
+    data[-60_000:-30_000] = data[-30_000:]
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    second = make(copy)
+    assert [part["kind"] for part in empty_cache.describe()].count("transformer") == 1
+    assert not torch.equal(second.pixels, first.pixels)
+    assert torch.equal(second.pixels, make(shutil.copytree(copy, tmp_path / "fresh")).pixels)

@@ -2,17 +2,24 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
+import comfy_kitchen
 import pytest
 import torch
 from kernel_tools import CPU, TINY, peak_bytes
 
-from h3_kiln.engine.kernels import attention, probes
-from h3_kiln.engine.kernels.kernel_set import LOW_PRECISION, KernelSet
+from h3_kiln.engine.blocks.fast_block import FastBlocks
+from h3_kiln.engine.formats import PRECISIONS
+from h3_kiln.engine.formats.base import Scaled
+from h3_kiln.engine.kernels import attention, pointwise, probes
+from h3_kiln.engine.kernels import trial as trials
+from h3_kiln.engine.kernels.kernel_set import KernelSet
+from h3_kiln.engine.kernels.trial import Trial
 from h3_kiln.engine.progress import Progress
 from h3_kiln.errors import KilnError, NoRoomError
 from h3_kiln.memory import kernel_cache
-from h3_kiln.memory.kernel_cache import Trial, choose_kernels
+from h3_kiln.memory.kernel_cache import choose_kernels
 
 WIDE = replace(TINY, hidden_size=5376, num_attention_heads=56, attention_head_dim=128, ffn_dim=14336)
 
@@ -115,7 +122,7 @@ def test_running_out_of_memory_or_cancelling_is_no_verdict(clock, cache, monkeyp
     assert not list(cache.rglob("*.json"))
 
 
-@pytest.mark.parametrize("precision", LOW_PRECISION)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_description_forces_the_same_choices_elsewhere(clock, cache, monkeypatch, precision):
     first = restart(TINY, precision)
     assert first.pointwise == "eager"
@@ -137,7 +144,7 @@ def test_a_matmul_that_the_precision_lacks_is_refused(clock):
         restart(TINY, "nvfp4", forced={"matmul": "torch"})
 
 
-@pytest.mark.parametrize("name, words", [("int8", "comfy-kitchen"), ("sage", "sageattention"), ("best", "exact, int8")])
+@pytest.mark.parametrize("name, words", [("int8", "comfy-kitchen"), ("sage", "sageattention")])
 def test_lossy_attention_that_cannot_run_is_an_error(clock, name, words):
     with pytest.raises(KilnError, match=words):
         restart(TINY, attention=name)
@@ -159,3 +166,76 @@ def test_what_each_device_is_offered():
 def test_a_cpus_probe_stays_small_at_the_real_widths():
     trial = Trial(CPU, WIDE, "int8", Progress())
     assert peak_bytes(lambda: trial.work("matmul")(KernelSet("widened", precision="int8"))()) < 100e6
+
+
+def test_a_kernel_that_raised_is_tried_again_at_the_next_start(clock, monkeypatch):
+    real = attention.exact
+
+    def broken(name, *qkv):
+        if name == "native":
+            raise RuntimeError("Failed to find C compiler")
+        return real(name, *qkv)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(attention, "exact", broken)
+        assert restart(TINY).sdpa == restart(TINY).sdpa == "widened"
+    assert restart(TINY).sdpa == "native"
+
+
+def test_a_missing_compiler_is_said_at_every_start(clock, monkeypatch):
+    candidates = Trial.candidates
+    monkeypatch.setattr(
+        Trial, "candidates", lambda self, slot, k: ["compiled"] * (slot == "pointwise") + candidates(self, slot, k)
+    )
+    monkeypatch.setattr(pointwise, "_compiled", lambda _: Path("/absent/Python.h").read_text())
+    for _ in range(2):
+        (note,) = restart(TINY).notes
+        assert "Python.h" in note and "python3-dev" in note
+
+
+def test_the_trial_notices_a_gain_that_is_rounded_around_1(clock, monkeypatch):
+    """comfy-kitchen's rms_adaln takes gain - 1 in bf16."""
+    trial, kernels = Trial(CPU, TINY, "bf16", Progress()), KernelSet()
+    assert trial.contest("pointwise", kernels, ["kitchen"], False).faults == {}
+
+    class Rounding(pointwise.Eager):
+        def modulate(self, x, norm, modulation, span, eps, to):
+            scale = (pointwise._gain(norm, modulation).float() - 1).bfloat16()[span.kinds]
+            return Scaled(comfy_kitchen.rms_adaln(x[None], scale[None], modulation[:, 0][span.kinds][None], eps)[0])
+
+    monkeypatch.setitem(pointwise.POINTWISE, "kitchen", Rounding())
+    assert "differs" in trial.contest("pointwise", kernels, ["kitchen"], False).faults["kitchen"]
+
+
+def test_with_a_lora_the_kernels_are_tried_with_one(clock, cache, monkeypatch):
+    seen, call = [], FastBlocks.__call__
+    monkeypatch.setattr(
+        FastBlocks,
+        "__call__",
+        lambda self, x, block, *rest: seen.append(len(block.branches)) or call(self, x, block, *rest),
+    )
+    monkeypatch.setenv("H3_KILN_KERNELS", "pointwise=kitchen")
+    for lora in (False, True):
+        seen.clear()
+        choose_kernels(CPU, TINY, "bf16", "exact", Progress(), lora=lora)
+        assert set(seen) == {7 * lora}
+
+
+@pytest.mark.parametrize(("planning", "choice"), [(0.001, "cudnn"), (0.5, "flash")])
+def test_cudnns_plan_for_a_new_length_counts_against_it(monkeypatch, planning, choice):
+    """On a GPU that takes 5 ms for the probe."""
+    planned = set()
+
+    def seconds(work, device):
+        backend, rows = work.func.__self__.sdpa, len(work.args[0])
+        new = backend == "cudnn" and rows not in planned
+        planned.update([rows] * new)
+        return 0.005 + planning * new
+
+    for module in (probes, trials):
+        monkeypatch.setattr(module, "seconds", seconds)
+    trial = Trial(CPU, replace(WIDE, num_layers=50), "bf16", Progress())
+    trial._attention_rows, trial._attention_heads = 8, 16
+    kernels = {name: KernelSet(sdpa=name) for name in ("cudnn", "flash")}
+    times = trial._time("sdpa", kernels, trial.work("sdpa"))
+    assert (times["cudnn"] <= trials.MARGIN * times["flash"]) == (choice == "cudnn")

@@ -1,5 +1,6 @@
 """The budget, the cache and streaming. Only the hardware's readings are faked."""
 
+import contextlib
 import gc
 import os
 import random
@@ -9,7 +10,6 @@ import subprocess
 import sys
 import threading
 import weakref
-from dataclasses import replace
 from types import SimpleNamespace
 
 import full_size
@@ -20,7 +20,7 @@ from checkpoints import Recipe, build
 from PIL import Image
 from running import CPU, PROMPT, at, encode, make
 
-from h3_kiln.engine.conditioning import EncoderIdentity
+from h3_kiln.engine.conditioning import EncoderIdentity, Outline
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.pictures.references import Picture
 from h3_kiln.engine.progress import Progress
@@ -30,10 +30,11 @@ from h3_kiln.memory import budget, process_claims
 from h3_kiln.memory.budget import Readings
 from h3_kiln.memory.placement import Needs
 from h3_kiln.memory.weight_cache import Host
-from h3_kiln.pipeline.encoding import Encoding
-from h3_kiln.pipeline.job import Job, Outline
+from h3_kiln.pipeline.encoding import Encoding, encoder_needs
+from h3_kiln.pipeline.job import Job
+from h3_kiln.pipeline.needs import check, of_decoding, of_sampling
 from h3_kiln.pipeline.request import Request
-from h3_kiln.pipeline.stages import kernels_for
+from h3_kiln.pipeline.sampling import kernels_for
 
 GB, CUDA = 10**9, torch.device("cuda", 0)
 
@@ -56,10 +57,10 @@ def deep(tmp_path_factory):
     return build(Recipe(transformer=shape)).save(tmp_path_factory.mktemp("checkpoints") / "deep")
 
 
-def job_for(folder, precision="auto", references=(), device=CPU, **request):
+def job_for(folder, precision="auto", references=(), **request):
     transformer = open_transformer(at(folder), precision)
     outline = Outline(EncoderIdentity("", "nf4", transformer.config.text_dim), 200, references)
-    return Job(transformer, open_vae(at(folder)), outline, Request(**request), device)
+    return Job(transformer, open_vae(at(folder)), outline, Request(**request))
 
 
 def fake_gpu(monkeypatch, integrated, cuda_free, available):
@@ -89,16 +90,18 @@ def test_the_released_headers_are_accepted_and_plan_within_the_targets(released,
     assert handles[0].no_vision is None
     beside = sum(unit.nbytes for handle in handles[::2] for unit in handle.component.units.values())
     for precision, target in (("bf16", 58), ("int8", 40)):
-        job = job_for(released, precision, device=CUDA)
-        needs = job.sampling(KernelSet("native", "cudnn", "compiled", "torch", precision=precision, device="cuda"))
-        assert target - 5 < (beside + needs.peak(needs.layers, False, CUDA) + job.decoding().ram) / 2**30 <= target
+        job = job_for(released, precision)
+        needs = of_sampling(
+            job, KernelSet("native", "cudnn", "compiled", "torch", precision=precision, device="cuda"), CUDA
+        )
+        assert target - 5 < (beside + needs.whole(CUDA) + of_decoding(job, CUDA).ram) / 2**30 <= target
 
 
 def test_a_gb10_is_judged_by_what_is_available_not_by_cuda(released, monkeypatch, empty_cache):
     fake_gpu(monkeypatch, integrated=True, cuda_free=3 * GB, available=115 * GB)
     limits = empty_cache.budget(CUDA)
     assert (limits.device // GB, limits.ram) == (109, None)
-    needs = job_for(released, device=CUDA, width=4096, height=4096).sampling(KernelSet())
+    needs = of_sampling(job_for(released, width=4096, height=4096), KernelSet(), CUDA)
     assert len(needs.place(limits.device, CUDA).resident) == 52
     monkeypatch.setenv("H3_KILN_MEMORY_GB", "20.5")
     assert empty_cache.budget(CUDA).device == 20.5 * GB
@@ -106,10 +109,10 @@ def test_a_gb10_is_judged_by_what_is_available_not_by_cuda(released, monkeypatch
 
 def test_a_12_gb_card_streams_the_released_model_at_16_mp(released, monkeypatch, empty_cache):
     fake_gpu(monkeypatch, integrated=False, cuda_free=11 * GB, available=100 * GB)
-    limits, job = empty_cache.budget(CUDA), job_for(released, device=CUDA, width=4096, height=4096)
+    limits, job = empty_cache.budget(CUDA), job_for(released, width=4096, height=4096)
     assert (limits.device // GB, limits.ram // GB) == (10, 94)
-    job.check()
-    placement = job.sampling(KernelSet()).place(limits.device, CUDA)
+    check(job, CUDA)
+    placement = of_sampling(job, KernelSet(), CUDA).place(limits.device, CUDA)
     assert placement.prefetch
     assert 0 < len(placement.resident) < 12
 
@@ -119,19 +122,19 @@ def test_a_refusal_gives_the_figures_and_something_that_does_fit(released, monke
     with pytest.raises(
         NoRoomError, match=r"needs [\d.]+ GB at the least, and 2.6 GB is available under H3_KILN"
     ) as caught:
-        job_for(released, references=((2048, 2048),) * 4, width=4096, height=4096).check()
+        check(job_for(released, references=((2048, 2048),) * 4, width=4096, height=4096), CPU)
     assert empty_cache.held() == 0
     assert "Raise H3_KILN_MEMORY_GB" in str(caught.value)
     monkeypatch.setenv("H3_KILN_MEMORY_GB", "2")
     with pytest.raises(NoRoomError, match="It would fit with") as caught:
-        job_for(released, width=4096, height=4096).check()
+        check(job_for(released, width=4096, height=4096), CPU)
     width, height, least = re.search(r"fit with (\d+)x(\d+)(?: and min_canvas (\d+))?", str(caught.value)).groups()
-    job_for(released, width=int(width), height=int(height), min_canvas=int(least or 2048)).check()
+    check(job_for(released, width=int(width), height=int(height), min_canvas=int(least or 2048)), CPU)
     with pytest.raises(NoRoomError, match=r"fewer references \(\d\)"):
-        job_for(released, references=((2048, 2048),) * 4, width=512, height=512, min_canvas=512).check()
+        check(job_for(released, references=((2048, 2048),) * 4, width=512, height=512, min_canvas=512), CPU)
     monkeypatch.setenv("H3_KILN_MEMORY_GB", "10")
     with pytest.raises(NoRoomError, match=r"Decoding.*batch_size 3\d\b"):
-        job_for(released, width=4096, height=4096, batch_size=64).check()
+        check(job_for(released, width=4096, height=4096, batch_size=64), CPU)
 
 
 @pytest.mark.parametrize("value", ["lots", "-1", "nan", "20GB"])
@@ -172,10 +175,10 @@ def test_all_stay_resident_so_a_new_prompt_or_kernels_reads_nothing(plain, shard
 def room_for(folder, share, kernels="fast", precision="auto"):
     """A cap between the least that sampling needs and all of it resident."""
     job = job_for(folder, precision, width=64, height=64, min_canvas=32)
-    job = replace(job, outline=Encoding(open_encoder(at(folder)), PROMPT, [], False, Progress()).outline)
-    needs = job.sampling(kernels_for(job, Progress()) if kernels == "fast" else None)
+    job = job.replace(conditioning=Encoding(open_encoder(at(folder)), PROMPT, [], False))
+    needs = of_sampling(job, kernels_for(job, CPU, Progress()) if kernels == "fast" else None, CPU)
     least = needs.least(CPU) + 10**6
-    return int(least + share * (needs.peak(needs.layers, False, CPU) - least))
+    return int(least + share * (needs.whole(CPU) - least))
 
 
 @pytest.mark.parametrize(
@@ -203,8 +206,12 @@ def test_a_streamed_encoder_gives_the_same_bytes_and_leaves_the_transformer_alon
     make(deep)
     shutil.rmtree(os.environ["H3_KILN_CACHE_DIR"] + "/encodings")
     held = resident(empty_cache, "transformer")
-    needs = Encoding(open_encoder(at(sharded)), PROMPT, [Picture(picture[0])], False, Progress()).needs(CPU)
-    monkeypatch.setenv("H3_KILN_MEMORY_GB", str((held + needs.least(CPU) + 10**6) / GB))
+    encoding = Encoding(open_encoder(at(sharded)), PROMPT, [Picture(picture[0])], False)
+    needs = encoder_needs(encoding.encoder, encoding.passages[0], CPU)
+    monkeypatch.setenv(
+        "H3_KILN_MEMORY_GB",
+        str((held + resident(empty_cache, "adaln") + resident(empty_cache, "vae") + needs.least(CPU) + 10**6) / GB),
+    )
     assert torch.equal(encode(sharded, images=picture, encoder="nf4").segments[0].embeddings, expected)
     assert resident(empty_cache, "transformer") == held
     assert 0 < resident(empty_cache, "encoder") < needs.size(needs.layers)
@@ -218,7 +225,7 @@ def test_beside_a_discrete_card_streamed_blocks_wait_in_host_memory(deep, empty_
     assert torch.equal(make(deep).pixels, expected.pixels)
     (part,) = [part for part in empty_cache.describe() if part["kind"] == "transformer"]
     assert part["host_bytes"] > part["total_bytes"] / 2
-    assert part["units_read"] == 16 + 3  # each once, not once a step
+    assert part["units_read"] == 16 + 2  # each once, not once a step
 
 
 def test_the_replaced_model_goes_before_the_next_is_read_and_other_models_are_asked(
@@ -272,7 +279,7 @@ def test_release_frees_every_tensor_with_no_help_from_the_collector(sharded, emp
             entries["encoder"].resident["layer.3"].mlp.up_proj.weight,
             entries["encoder"].resident["vision"].pos_embed.weight,
             entries["transformer"].resident["block.1"].qkv.weight,
-            entries["transformer"].resident["tables"].blocks,
+            entries["adaln"].resident["tables"].blocks,
             entries["vae"].resident["decoder"]["decoder.transformer_blocks.0.attn.to_q.weight"],
             entries["vae"].resident["encoder"]["encoder.conv_in.weight"],
         )
@@ -296,7 +303,7 @@ from filelock import FileLock
 import json, os, psutil
 folder = Path(sys.argv[1])
 folder.mkdir()
-with FileLock(folder / "loading.lock"):
+with FileLock(folder / "host.lock"):
     print("locked", flush=True)
     sys.stdin.readline()
     claim = dict(pid=os.getpid(), started=psutil.Process().create_time(), program="other.py", pool="host")
@@ -321,7 +328,7 @@ def test_a_second_process_waits_for_the_lock_then_measures_again_and_names_the_f
             encode(plain, progress=Waiting())
         assert (told, empty_cache.held()) == (["waiting for another H3 Kiln process"], 0)
     encode(plain)  # the claim of a process that has ended counts for nothing
-    assert [path.stem for path in process_claims.FOLDER.glob("*.json")] == [str(os.getpid())]
+    assert [path.stem for path in process_claims.FOLDER.glob("*.json")] == [f"{os.getpid()}-host"]
 
 
 def test_200_mixed_runs_leave_memory_flat(plain, sharded, tmp_path, empty_cache, monkeypatch):
@@ -364,4 +371,27 @@ def test_200_mixed_runs_leave_memory_flat(plain, sharded, tmp_path, empty_cache,
     assert set(outcomes) == {"picture", "Cancelled", "KilnError", "NoRoomError"}
     assert empty_cache.describe() == []
     assert sizes[-1][0] - sizes[1][0] < 20 * 10**6
-    assert sizes[-1][1:] <= sizes[1][1:]
+    assert sizes[-1][1] <= sizes[1][1]
+    assert sizes[-1][2] <= sizes[1][2]
+
+
+def test_two_models_of_one_name_do_not_evict_each_other(plain, tmp_path, empty_cache):
+    twin = shutil.copytree(plain, tmp_path / plain.name)
+    for folder in (plain, twin):
+        make(folder)
+    assert [part["kind"] for part in empty_cache.describe()].count("transformer") == 2
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_failed_allocation_is_retried_once_and_then_refused(plain, empty_cache, monkeypatch, failures):
+    expected, left, reclaimed = make(plain), [failures], []
+    monkeypatch.setattr(budget, "reclaim_page_cache", lambda nbytes, device: reclaimed.append(nbytes))
+
+    def update(stage, done, total):
+        if (stage, done) == ("sampling", 2) and left[0]:
+            left[0] -= 1
+            raise RuntimeError("CUDA error: out of memory")
+
+    with pytest.raises(NoRoomError, match="Sampling.*ran out of memory") if failures == 2 else contextlib.nullcontext():
+        assert torch.equal(make(plain, progress=Progress().replacing(update=update)).pixels, expected.pixels)
+    assert len(reclaimed) == 1 and resident(empty_cache, "encoder") == 0

@@ -150,6 +150,14 @@ def test_a_frozen_workflow_opens_with_the_values_it_was_saved_with(page, path):
         assert {name: now[node]["inputs"].get(name) for name in frozen[node]["inputs"]} == frozen[node]["inputs"]
 
 
+@pytest.mark.parametrize("path", sorted(GRAPHS.parent.glob("0.1/templates/*.json")), ids=lambda path: path.stem)
+def test_a_released_template_opens_with_its_values(page, path):
+    load(page, json.loads(path.read_text()))
+    now, then = plain(saved(page)["output"]), plain(json.loads((path.parent / "api" / path.name).read_text()))
+    assert now.keys() == then.keys()
+    assert all(now[node][0] == kind and inputs.items() <= now[node][1].items() for node, (kind, inputs) in then.items())
+
+
 def test_a_nodes_help_page_opens(page):
     load(page, read("miniature_demo"))
     page.evaluate(

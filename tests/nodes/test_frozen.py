@@ -5,7 +5,7 @@ import json
 
 import pytest
 import reference
-from shrunk import GRAPHS, photo
+from shrunk import GRAPHS, SIZES, photo, shrink
 
 REMEDY = "run .venv/bin/python scripts/reference.py"
 
@@ -71,3 +71,9 @@ def test_every_node_has_a_current_help_page(comfy, nodes):
     for name, node in nodes.items():
         assert node["description"] in comfy.get(f"/extensions/h3-kiln/docs/{name}.md").decode()
         assert all(entry.get("tooltip") for entry in reference.inputs(node)), name
+
+
+@pytest.mark.parametrize("name", ["text_to_image", "masked_edit", "second_pass", "several_references"])
+def test_a_released_template_runs(comfy, name):
+    graph = json.loads((GRAPHS.parent / f"0.1/templates/api/{name}.json").read_text())
+    assert [image.size for image in comfy.run(shrink(graph, comfy)).images] == SIZES[name]

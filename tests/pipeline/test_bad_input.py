@@ -156,8 +156,12 @@ def test_a_bad_prompt_is_refused_before_loading(plain, empty_cache, prompt, says
         ({"width": -1}, "width is -1"),
         ({"min_canvas": 4097}, "min_canvas"),
         ({"seed": 2**64}, "seed"),
+        ({"seed": True}, "seed is True"),
+        ({"seed": 2.0**60}, "Use a whole number"),
+        ({"attention": "best"}, "exact, int8"),
+        ({"sede": 1}, "no setting sede"),
         ({"batch_size": 0}, "batch_size"),
-        ({"kernels": "quick"}, "fast or reference"),
+        ({"kernels": "quick"}, "one of fast, reference"),
         ({"kernels": "reference", "attention": "int8"}, "exact attention only"),
     ],
 )
@@ -210,22 +214,22 @@ def test_names_from_other_systems_resolve_through_links(plain, tmp_path):
     folder.parent.mkdir()
     folder.symlink_to(plain)
     (tmp_path / "Modèles" / "loop").symlink_to(tmp_path)
-    shelf = ModelFolders({"diffusers": [tmp_path / "nowhere", tmp_path]})
-    assert shelf.names("vae") == [OFFICIAL, "Modèles/H3", "miniature"]
+    folders = ModelFolders({"diffusers": [tmp_path / "nowhere", tmp_path]})
+    assert folders.names("vae") == [OFFICIAL, "Modèles/H3", "miniature"]
     for name in ("Modèles\\H3", "modèles/h3/", unicodedata.normalize("NFD", "Modèles/H3")):
-        assert shelf.find("vae", name).path == folder
+        assert folders.find("vae", name).path == folder
 
 
 @pytest.mark.parametrize("place", ["hub", "MiniMax-H3-Image", "MiniMaxAI/MiniMax-H3-Image", "mine/minimax-h3-image"])
 def test_the_official_name_finds_the_checkpoint_wherever_it_lives(plain, tmp_path, monkeypatch, place):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    shelf = ModelFolders({"diffusers": [tmp_path / "models"]})
+    folders = ModelFolders({"diffusers": [tmp_path / "models"]})
     with pytest.raises(KilnError, match=r"not found. Found here: miniature\."):
-        shelf.find("encoder", OFFICIAL)
+        folders.find("encoder", OFFICIAL)
     cached = tmp_path / "hub/models--MiniMaxAI--MiniMax-H3-Image/snapshots/8ced6006"
     folder = cached if place == "hub" else tmp_path / "models" / place
     shutil.copytree(plain, folder, copy_function=lambda source, link: os.symlink(source, link))
-    location = shelf.find("encoder", OFFICIAL)
+    location = folders.find("encoder", OFFICIAL)
     assert location.path == folder
     assert open_encoder(location).component.precision == "nf4"
 
@@ -250,3 +254,16 @@ def test_with_an_old_diffusers_the_nodes_register_and_say_so(tmp_path):
     with Comfy(tmp_path / "comfy", env=broken_library(tmp_path, "diffusers", "__version__ = '0.35.1'")) as server:
         error = server.run(graph("miniature")).error
         assert all(part in error for part in ("diffusers>=0.43", "0.35.1 is installed", "pip install --upgrade"))
+
+
+def test_a_large_model_folder_is_listed_again_only_when_it_changes(tmp_path, monkeypatch):
+    (tmp_path / "styles").mkdir()
+    (tmp_path / "styles/a.safetensors").touch()
+    for folder in (tmp_path, tmp_path / "styles"):
+        os.utime(folder, (0, 0))
+    walks, walk = [], os.walk
+    monkeypatch.setattr(os, "walk", lambda *args, **options: walks.append(1) or walk(*args, **options))
+    folders = ModelFolders({"loras": [tmp_path]})
+    assert folders.names("lora") == folders.names("lora") == ["styles/a.safetensors"] and len(walks) == 1
+    (tmp_path / "styles/b.safetensors").touch()
+    assert len(folders.names("lora")) == 2

@@ -11,7 +11,7 @@ import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3_image.encoders import get_qwen3vl_prompt_embeds
 from PIL import Image
-from running import PROMPT, encode, graph, make, node
+from running import PROMPT, at, encode, graph, make, node
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from skimage import data
@@ -20,8 +20,10 @@ from h3_kiln.engine.conditioning import Conditioning, Segment
 from h3_kiln.engine.pictures.references import Picture, to_images
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders import conditioning_file
+from h3_kiln.loaders.open import open_encoder
+from h3_kiln.pipeline.encoding import Encoding
 from h3_kiln.pipeline.request import Request
-from h3_kiln.pipeline.stages import whole_tokens
+from h3_kiln.pipeline.vae_stages import whole_tokens
 
 CAT, COFFEE = (Image.fromarray(pixels).resize((96, 64)) for pixels in (data.chelsea(), data.coffee()))
 SAVED = Path(__file__).parents[1].joinpath("frozen/conditioning-v1.h3kiln.safetensors")
@@ -98,11 +100,13 @@ def test_what_is_not_a_picture_is_named(batch, says):
         to_images(batch, "image_2")
 
 
-def test_odd_pictures_work_or_are_refused_with_the_reason(sharded, caplog):
+def test_odd_pictures_work_or_are_refused_with_the_reason(sharded):
     clear = CAT.convert("RGBA")
     clear.putalpha(100)
     assert torch.equal(make(sharded, images=[clear]).pixels, make(sharded, images=[CAT]).pixels)
-    assert "Picture 1 has transparency" in caplog.text
+    assert (
+        "Picture 1 has transparency" in Encoding(open_encoder(at(sharded)), PROMPT, [Picture(clear)], False).warnings[0]
+    )
     assert encode(sharded, images=[CAT.resize((9000, 6000))]).references[0].pixels.shape == (128, 192, 3)
     for size, says in (((31, 100), "32 pixels or more"), ((2000, 40), "thinner than 8:1")):
         with pytest.raises(KilnError, match=f"Picture 2 is {size[0]}x{size[1]}.*{says}"):
@@ -185,9 +189,9 @@ def test_soft_start_is_stocks_blank_picture_for_two_steps(served, plain):
     assert not np.array_equal(picture, make(plain, kernels="reference").pixels[0])
 
 
-def test_soft_start_gives_way_to_references_and_says_so(sharded, caplog):
-    assert len(encode(sharded, images=[CAT], soft_start=True).segments) == 1
-    assert "soft_start is for text-only" in caplog.text
+def test_soft_start_gives_way_to_references_and_says_so(sharded):
+    encoding = Encoding(open_encoder(at(sharded)), PROMPT, [Picture(CAT)], True)
+    assert len(encoding.passages) == 1 and "soft_start is for text-only" in encoding.warnings[0]
 
 
 def test_a_saved_conditioning_samples_without_an_encoder(served, photos):

@@ -14,6 +14,7 @@ from running import PROMPT, SMALL, at
 from h3_kiln.engine.progress import Progress
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.job import Job
 from h3_kiln.pipeline.request import Request
 
 HEAD, SECOND = "192.0.2.1", "192.0.2.2"  # the two ends of a cable between our own namespaces
@@ -50,8 +51,11 @@ def generate(group, folder, prompts=(PROMPT,), progress=None, mode="auto", **req
     models = open_encoder(at(folder), "bf16"), open_transformer(at(folder)), open_vae(at(folder))
     group.mode = mode
     progress, request = progress or Progress(), Request(**SMALL | request)
-    lines = [(prompt, Encoding(models[0], prompt, [], False, progress).outline, request) for prompt in prompts]
-    return [result.pixels for result in group.generate(*models, lines, [], False, progress)]
+    jobs = [Job(*models[1:], Encoding(models[0], prompt, [], False), request) for prompt in prompts]
+    results = group.run(jobs, progress)
+    for warning in results[0].warnings:
+        progress.warn(warning)
+    return [result.pixels for result in results]
 
 
 def left_of(processes, seconds=20):

@@ -52,8 +52,8 @@ def read_image(source):
 class Comfy(Server):
     """`extra_nodes` maps file names in custom_nodes to their source. `pack_name=None` leaves the checkout out."""
 
-    def __init__(self, base_dir, args=(), env=None, pack_name="h3-kiln", extra_nodes=None, **options):
-        super().__init__(comfyui_for_tests(), base_dir, ["--cpu", *map(str, args)], env, **options)
+    def __init__(self, base_dir, args=(), env=None, pack_name="h3-kiln", extra_nodes=None, cpu=True, **options):
+        super().__init__(comfyui_for_tests(), base_dir, [*["--cpu"] * cpu, *map(str, args)], env, **options)
         if pack_name:
             link(self.base / "custom_nodes" / pack_name, ROOT)
         for name, source in (extra_nodes or {}).items():

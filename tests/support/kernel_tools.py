@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from h3_kiln.engine.blocks.stock_block import StockBlocks
-from h3_kiln.engine.kernels.pointwise import Scaled
+from h3_kiln.engine.formats import to_matrix
+from h3_kiln.engine.formats.base import Scaled
 from h3_kiln.engine.kernels.probes import RandomTensors
-from h3_kiln.engine.quantised import marker_for, matrix_from, quantise
 from h3_kiln.engine.weights import Branch, TransformerConfig
 
 CPU = torch.device("cpu")
@@ -20,8 +20,7 @@ PARTS = ("q", "k", "v", "out", "value", "gate", "down")
 ERRORS = {"int8": (0.009, 0.0125), "fp8": (0.027, 0.037), "nvfp4": (0.095, 0.134)}
 
 
-def quantised(weight, precision):
-    return matrix_from(quantise(weight, precision), marker_for(precision, weight.shape[1]))
+quantised = to_matrix
 
 
 def project(kernels, x, matrix):
@@ -35,11 +34,9 @@ class Scene:
         self.config, make = config, RandomTensors(device, seed)
         self.layout = make.layout(config, text, (side, side), (2, 3))
         self.modulation, self.x = make.modulation(config), make.normal(self.layout.rows, config.hidden_size, std=0.1)
-        hidden, inner, ffn = config.hidden_size, config.inner_dim, config.ffn_dim
-        shapes = dict.fromkeys("qkv", (inner, hidden)) | {"out": (hidden, inner), "down": (hidden, ffn)}
         block, branches = make.block(config, precision), {}
         for part in adapted:
-            rows, columns = shapes.get(part, (ffn, hidden))
+            rows, columns = config.part_shapes[part]
             branches[part] = [
                 Branch(make.normal(rank, columns, std=columns**-0.5), make.normal(rows, rank, std=rank**-0.5), scale)
                 for rank, scale in ((4, 0.8), (3, -0.5))

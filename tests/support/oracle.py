@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig, Qwen3VLConfig, Qwen3VLForConditiona
 
 
 @functools.cache
-def stock(folder, encoder="bf16", dtype=torch.bfloat16):
+def stock(folder, encoder="bf16", dtype=torch.bfloat16, device="cpu"):
     pipe = ModularPipeline.from_pretrained(folder)
     names = ["tokenizer", "processor", "vae", "transformer", "scheduler"]
     pipe.load_components(names, pretrained_model_name_or_path=str(folder), dtype=dtype)
@@ -26,9 +26,11 @@ def stock(folder, encoder="bf16", dtype=torch.bfloat16):
             bnb_4bit_use_double_quant=False,
             llm_int8_skip_modules=["model.visual", "lm_head"],
         )
-        options["device_map"] = "cpu"
+        options["device_map"] = device
     model = Qwen3VLForConditionalGeneration.from_pretrained(folder / "text_encoder", dtype=dtype, **options)
     pipe.update_components(text_encoder=model)
+    if device != "cpu":
+        pipe.to(device)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
@@ -43,7 +45,7 @@ def run(pipe, prompt, width=64, height=64, seed=0, min_canvas=32, images=None):
         generator=torch.Generator("cpu").manual_seed(seed),
         **({"image": list(images)} if images else {}),
     )
-    return np.array(state.get("images")[0]), state.get("latents")
+    return np.array(state.get("images")[0]), state.get("latents").cpu()
 
 
 def distance(a, b):

@@ -7,8 +7,9 @@ from h3_kiln.engine.progress import Progress
 from h3_kiln.loaders.find import Location
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.executor import LocalExecutor
+from h3_kiln.pipeline.job import Job
 from h3_kiln.pipeline.request import Request
-from h3_kiln.pipeline.stages import generate
 
 CPU = torch.device("cpu")
 PROMPT = "a red circle on a blue background"
@@ -19,17 +20,30 @@ def at(path):
     return Location(path.name, path)
 
 
-def encode(folder, prompt=PROMPT, images=(), encoder="bf16", soft_start=False, progress=None):
+def encode(folder, prompt=PROMPT, images=(), encoder="bf16", soft_start=False, progress=None, device=CPU):
     pictures = [image if isinstance(image, Picture) else Picture(image) for image in images]
-    return Encoding(open_encoder(at(folder), encoder), prompt, pictures, soft_start, progress or Progress())(CPU)
+    encoding = Encoding(open_encoder(at(folder), encoder), prompt, pictures, soft_start)
+    return LocalExecutor(device).encode(encoding, progress or Progress())
+
+
+def generate(transformer, vae, conditioning, request, device=CPU, progress=None):
+    return LocalExecutor(device).run([Job(transformer, vae, conditioning, request)], progress or Progress())[0]
 
 
 def make(
-    folder, prompt=PROMPT, images=(), encoder="bf16", precision="auto", conditioning=None, progress=None, **request
+    folder,
+    prompt=PROMPT,
+    images=(),
+    encoder="bf16",
+    precision="auto",
+    conditioning=None,
+    progress=None,
+    device=CPU,
+    **request,
 ):
-    conditioning = conditioning or encode(folder, prompt, images, encoder, progress=progress)
+    conditioning = conditioning or encode(folder, prompt, images, encoder, progress=progress, device=device)
     models = open_transformer(at(folder), precision), open_vae(at(folder))
-    return generate(*models, conditioning, Request(**SMALL | request), CPU, progress or Progress())
+    return generate(*models, conditioning, Request(**SMALL | request), device, progress)
 
 
 def node(kind, **inputs):

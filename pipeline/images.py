@@ -11,19 +11,14 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..errors import KilnError
+from ..errors import KilnError, TooLargeError
 
 Source = Image.Image | bytes | str | os.PathLike[str] | IO[bytes]
 Warn = Callable[[str], None]
 
 READ = ("PNG", "JPEG", "WEBP")
-WRITTEN = ("png", "jpeg", "webp")
 MAX_PIXELS = 80_000_000
 PNG_LEVEL = 4  # as ComfyUI saves
-
-
-class TooLargeError(KilnError):
-    """Input past a limit on its size."""
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ import pytest
 from api_tools import noise, opened, pixels, saved, soft_mask
 from PIL import Image, ImageCms, ImageOps
 
-from h3_kiln.api.images import TooLargeError, decode, with_text
-from h3_kiln.api.order import Order
-from h3_kiln.errors import KilnError
+from h3_kiln.errors import KilnError, TooLargeError
+from h3_kiln.pipeline.images import decode, with_text
+from h3_kiln.pipeline.pictures import decode_pictures
 from h3_kiln.pipeline.request import Request
 
 
@@ -143,11 +143,14 @@ def test_texts_are_replaced_and_pixels_kept():
 
 
 def test_a_masked_edit_takes_another_size_but_not_another_shape():
-    def order(width, height):
-        return Order("x", Request(width, height), (noise(),), soft_mask((96, 64), (0, 0, 32, 32)))
+    def decoded(width, height):
+        mask = soft_mask((96, 64), (0, 0, 32, 32))
+        return decode_pictures(
+            Request(prompt="x", width=width, height=height, images=(noise(),), mask=mask), pytest.fail
+        )
 
-    decoded = order(192, 128).decoded(pytest.fail)
-    assert decoded.pictures[0].size == decoded.mask.size == (192, 128)
-    assert [decoded.mask.getpixel((x, 40))[3] for x in (63, 64)] == [0, 255]
+    larger = decoded(192, 128)
+    assert larger.images[0].size == larger.mask.size == (192, 128)
+    assert [larger.mask.getpixel((x, 40))[3] for x in (63, 64)] == [0, 255]
     with pytest.raises(KilnError, match="keeps the shape"):
-        order(128, 128).decoded(pytest.fail)
+        decoded(128, 128)

@@ -1,0 +1,52 @@
+"""`h3-kiln verify`."""
+
+import argparse
+import getpass
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ... import files, libraries, settings
+from ...errors import KilnError
+from ..diagnostics.findings import Finding, Findings, report
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="cuda, cuda:N, mps or cpu (default: the first of these that exists)")
+    add("--size", metavar="WxH", help="of the picture (default: 2048x2048, or 256x256 for the miniature)")
+    add("--output", "-o", type=Path, default=Path("h3-kiln-verify.png"), metavar="FILE", help="default: %(default)s")
+    add("--json", type=Path, metavar="FILE", help="also write the report here")
+    add("--skip-checksums", action="store_true", help="do not read every file to the end")
+    options.add_models(parser)
+
+
+def anonymous(text: str) -> str:
+    """Without the home folder, or the user's name in any other path."""
+    text = text.replace(f"{Path.home()}{os.sep}", f"~{os.sep}")
+    return re.sub(rf"(?<=[/\\])([^/\\\s]*?){re.escape(getpass.getuser())}", r"\1USER", text)
+
+
+def run(args: argparse.Namespace) -> int:
+    for path in filter(None, (args.output, args.json)):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise KilnError(f"{path} cannot be written. Name a file in a folder that exists.")
+    libraries.require()
+    from ..diagnostics.verification import verify
+
+    kept: dict[str, list[dict[str, str]]] = {}
+
+    def keeping(title: str, findings: Findings) -> Iterator[Finding]:
+        for finding in findings:
+            kept.setdefault(title, []).append({"level": finding.level, "text": anonymous(finding.text)})
+            yield Finding(**kept[title][-1])
+
+    sections = verify(options.models(args), args.device, args.size, args.output, not args.skip_checksums)
+    status = report((title, keeping(title, findings)) for title, findings in sections)
+    if args.json:
+        whole = {"format": 1, "version": settings.VERSION, "passed": not status, "sections": kept}
+        files.write_bytes(args.json, json.dumps(whole, indent=1).encode())
+    return status

@@ -1,0 +1,99 @@
+"""nvfp4: e2m1 codes with an fp8 scale for each 16 columns, stored in cuBLAS's tiles of 128 x 4."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...errors import KilnError
+from ..chunks import ROW_MULTIPLE, quantising_chunks
+from ..weights import Tensors
+from . import base
+from .base import FP8, FP8_MAX, NIBBLE_BLOCK, TINY, Quantised, Storage, StoredLayer, Tensor, peak
+
+FP4_MAX = 6.0
+LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def _padded(rows: int, blocks: int) -> tuple[int, int]:
+    return -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE, -(-blocks // 4) * 4
+
+
+@functools.cache
+def _table(device: torch.device) -> Tensor:
+    levels = torch.tensor(LEVELS + tuple(-level for level in LEVELS), dtype=torch.bfloat16, device="cpu")
+    return base.nibble_table(levels, high_first=True).to(device)
+
+
+def _matrix_scale(x: Tensor) -> Tensor:
+    return (peak(x) / (FP8_MAX * FP4_MAX)).clamp_(min=TINY)
+
+
+def _quantise_rows(part: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = part.to(torch.float32, copy=True).view(len(part), -1, NIBBLE_BLOCK)
+    scales = (peak(blocks, -1) / FP4_MAX / scale).clamp_(max=FP8_MAX).to(FP8)
+    blocks.div_((scales.float() * scale).clamp_(min=TINY))
+    signs = blocks.signbit().view(torch.uint8)
+    blocks.abs_()
+    # The levels are evenly spaced in three ranges, and rounding within each sends ties to the even code.
+    codes = blocks.clamp(max=2).mul_(2).round_().to(torch.uint8)
+    codes += blocks.clamp(2, 4).sub_(2).round_().to(torch.uint8)
+    codes += blocks.clamp_(4, FP4_MAX).sub_(4).div_(2).round_().to(torch.uint8)
+    codes = codes.add_(signs, alpha=8).view(len(part), -1, 2)
+    height, width = _padded(*scales.shape[:2])
+    tiled = codes.new_zeros(height, width)
+    tiled[: len(part), : scales.shape[1]] = scales.view(torch.uint8)[..., 0]
+    tiled = tiled.view(-1, 4, 32, width // 4, 4).transpose(1, 3).reshape(height, width)
+    return codes[..., 1].add(codes[..., 0], alpha=16), tiled.view(FP8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nvfp4(Quantised):
+    block_scale: Tensor
+
+    format, stored_as, activations, per_byte = "nvfp4", "nvfp4", "nvfp4", 2
+    weight_dtypes, matmuls = (torch.uint8, torch.int8), ("kitchen",)
+
+    @classmethod
+    def storage(cls, rows: int, columns: int) -> Storage:
+        if columns % NIBBLE_BLOCK:
+            raise KilnError(f"nvfp4 needs widths that 16 divides, and a layer has {columns}. Choose int8 or fp8.")
+        return {
+            "weight": ((rows, columns // 2), torch.uint8),
+            "weight_scale": (_padded(rows, columns // NIBBLE_BLOCK), FP8),
+            "weight_scale_2": ((), torch.float32),
+        }
+
+    @classmethod
+    def read_fields(cls, layer: StoredLayer, rows: int, columns: int) -> dict[str, Any]:
+        shape = _padded(rows, columns // NIBBLE_BLOCK)
+        blocks = layer.take("weight_scale", math.prod(shape)).reshape(shape)
+        if blocks.dtype not in (FP8, torch.uint8):
+            raise layer.fault(f"has block scales of {blocks.dtype} where {FP8} belongs")
+        return {"scale": layer.scale("weight_scale_2", 1), "block_scale": blocks}
+
+    @classmethod
+    def quantise_into(cls, stored: Tensors, weight: Tensor) -> None:
+        scale = stored["weight_scale_2"].copy_(_matrix_scale(weight))
+        for rows in quantising_chunks(weight.shape, weight.device.type):
+            tiled = slice(rows.start, _padded(rows.stop, 1)[0])
+            stored["weight"][rows], stored["weight_scale"][tiled] = _quantise_rows(weight[rows], scale)
+
+    def decode(self, rows: slice, out: Tensor) -> None:
+        values = base.unpack_nibbles(self.weight[rows], _table(out.device), torch.bfloat16)
+        count, blocks, _ = values.shape
+        height, width = _padded(count, blocks)
+        tiled = self.block_scale.view(torch.uint8)[rows.start : rows.start + height]
+        scales = tiled.view(-1, width // 4, 32, 4, 4).transpose(1, 3).reshape(height, width)[:count, :blocks]
+        scales = base.widen_fp8(scales).float().mul_(self.scale * 256)
+        torch.mul(values, scales[..., None], out=out.view(values.shape))
+
+    def kitchen_matmul(self, x: Tensor, swiglu: bool) -> Tensor:
+        import comfy_kitchen
+
+        scale = _matrix_scale(x)
+        codes, blocks = comfy_kitchen.quantize_nvfp4(x.contiguous(), scale, pad_16x=True)
+        weight, weight_blocks = self.weight.view(torch.uint8), self.block_scale.view(FP8)
+        return comfy_kitchen.scaled_mm_nvfp4(codes, weight, scale, self.scale, blocks, weight_blocks)[: len(x)]

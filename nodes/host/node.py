@@ -1,0 +1,31 @@
+"""The base of the pack's nodes."""
+
+import copy
+import functools
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.utils import get_executing_context
+
+from ...errors import KilnError
+
+# ComfyUI's history keeps only an error's text. A route that needs its code and field lists its prompt's id here.
+ERRORS: dict[str, KilnError | None] = {}
+
+
+class Node(io.ComfyNode):
+    def __init_subclass__(cls) -> None:
+        own: Any = vars(cls).get("execute")
+        if own is None or hasattr(own.__func__, "__wrapped__"):  # ComfyUI clones a node's class for each run
+            return
+
+        @functools.wraps(own.__func__)
+        def execute(node: type, **inputs: Any) -> io.NodeOutput:
+            try:
+                return own.__func__(node, **inputs)
+            except KilnError as error:
+                if (context := get_executing_context()) and context.prompt_id in ERRORS:
+                    ERRORS[context.prompt_id] = copy.copy(error)  # without the traceback, which holds tensors
+                raise
+
+        cls.execute = classmethod(execute)

@@ -1,0 +1,96 @@
+"""The stages that use the VAE: encoding pictures, fitting the preview and decoding."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..engine.conditioning import BOTH, Conditioning
+from ..engine.kernels.kernel_set import KernelSet
+from ..engine.progress import Progress
+from ..engine.vae import autoencoder
+from ..engine.vae.preview import Previewer
+from ..engine.vae.tiles import Share
+from ..engine.weights import Tensors, Weights
+from ..loaders.handles import VaeHandle
+from ..memory.disk_cache import key_for
+from ..memory.encoding_cache import cached_encoding, content
+from ..memory.placement import Needs
+from ..memory.weight_cache import CACHE
+from . import needs
+from .job import Job
+from .request import Size
+
+
+def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
+    if (pixels.shape[1], pixels.shape[0]) == size:
+        return pixels
+    return torch.from_numpy(np.array(Image.fromarray(pixels.numpy()).resize(size, Image.Resampling.LANCZOS)))
+
+
+def encode_picture(
+    vae: VaeHandle, pixels: torch.Tensor, fast: bool, device: torch.device, progress: Progress
+) -> autoencoder.Posterior:
+    def work(weights: Weights) -> Tensors:
+        return {"moments": autoencoder.encode(vae.config, weights.get("encoder"), pixels, fast, progress)}
+
+    key = key_for(device, vae.component.key, fast, content(pixels))
+    stage = needs.of_vae(vae, "encoder", (pixels.shape[1], pixels.shape[0]), fast, device)
+    with CACHE.lock:
+        moments = cached_encoding(key, lambda: CACHE.run(stage, device, progress, work))["moments"]
+    return autoencoder.Posterior(moments, vae.config)
+
+
+def whole_tokens(size: Size, canvas: Size, multiple: int) -> Size:
+    """The size next to `size` that is made of whole tokens and is nearest to the canvas in shape."""
+    widths, heights = ({max(1, f(side / multiple)) * multiple for f in (math.floor, math.ceil)} for side in size)
+    options = sorted((width, height) for width in widths for height in heights)
+    return min(options, key=lambda option: abs(math.log(option[0] * canvas[1] / (option[1] * canvas[0]))))
+
+
+def encode_references(
+    job: Job, conditioning: Conditioning, device: torch.device, progress: Progress
+) -> list[autoencoder.Posterior]:
+    pictures = [reference.pixels for reference in conditioning.latent_references]
+    if job.request.follows_picture and conditioning.references[0].use == BOTH:
+        # Stock crops a reference to whole tokens, so the edit would come back zoomed by up to 31 pixels.
+        pictures[0] = resize(pictures[0], whole_tokens(job.outline.references[0], job.canvas, job.multiple))
+    return [encode_picture(job.vae, pixels, job.fast, device, progress) for pixels in pictures]
+
+
+def previewer(vae: VaeHandle, device: torch.device, progress: Progress) -> Previewer:
+    def work(weights: Weights) -> Tensors:
+        decode = functools.partial(autoencoder.decode, vae.config, weights.get("decoder"))
+        return {"weight": Previewer.fit(lambda z: decode(z, None, Progress()), vae.config["latent_channels"])}
+
+    stage = dataclasses.replace(needs.of_vae(vae, "decoder", (256, 256), False, device), stage="fitting the preview")
+    key = key_for(device, vae.component.key, "preview")
+    with CACHE.lock:
+        return Previewer(cached_encoding(key, lambda: CACHE.run(stage, device, progress, work))["weight"].to(device))
+
+
+def decode(
+    vae: VaeHandle,
+    latents: torch.Tensor,
+    size: Size,
+    stage: Needs,
+    kernels: KernelSet | None,
+    device: torch.device,
+    progress: Progress,
+    share: Share | None = None,
+) -> torch.Tensor:
+    """[batch, height, width, 3] uint8 at `size`."""
+
+    def work(weights: Weights) -> torch.Tensor:
+        decoder = weights.get("decoder")
+        pixels = torch.empty(len(latents), size[1], size[0], 3, dtype=torch.uint8)
+        for picture, latent in zip(pixels, latents, strict=True):
+            picture.copy_(
+                resize(autoencoder.decode(vae.config, decoder, latent[None, :, 0], kernels, progress, share), size)
+            )
+        return pixels
+
+    return CACHE.run(stage, device, progress, work, retry=share is None)  # workers that share cannot retry alone
