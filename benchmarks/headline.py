@@ -2,10 +2,11 @@
 
 The transformer has 21 blocks of the released proportions at a fifth of the width, with random weights, so sampling is
 over nine tenths of the work. Each picture has a new prompt and ends as a PNG on disk. The contenders take turns.
-Where the pack widens its linear layers to float32, stock's are widened too.
+Where the pack widens its linear layers to float32, stock's are widened too, by the same function.
 """
 
 import argparse
+import functools
 import io
 import statistics
 import tempfile
@@ -15,12 +16,13 @@ from pathlib import Path
 import common
 import oracle
 import torch
-import torch.nn.functional as F
 from checkpoints import Recipe, build
 from comfy_host import Comfy
 from PIL import Image
 from running import graph, node
 from safetensors.torch import save_file
+
+from h3_kiln.engine.kernels.matmuls import widened
 
 HIDDEN, HEADS, FFN, LAYERS = 1024, 11, 2816, 21
 TRANSFORMER = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "attention_head_dim": 128, "ffn_dim": FFN}
@@ -38,9 +40,7 @@ CASES = {"bf16": {}, "int8": {"precision": "int8"}, "bf16, LoRA": {"lora": True}
 def widen(*models: torch.nn.Module) -> None:
     for layer in (layer for model in models for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
         if layer.weight.dtype == torch.bfloat16:
-            layer.forward = lambda x, w=layer.weight, b=layer.bias: F.linear(
-                x.float(), w.float(), b if b is None else b.float()
-            ).to(x.dtype)
+            layer.forward = functools.partial(widened, weight=layer.weight, bias=layer.bias)
 
 
 def write_lora(path: Path, rank: int) -> None:

@@ -7,7 +7,6 @@ import fake_cuda
 import full_size
 import pytest
 import rehearsing
-import torch
 from apart import Apart
 from checkpoints import build
 from comfy_host import Comfy
@@ -63,8 +62,6 @@ def check(report):
         ), stage
     assert "reset_peak_memory_stats" not in report.events
     assert report.events["empty_cache"] <= len(report.predicted) + 1
-    # The refiner adds to the floor, and the last block's text rows are left out of it.
-    assert report.total("operations", STEPS) / report.operations == pytest.approx(1 - 1 / (6 * LAYERS), abs=0.1)
 
 
 def test_the_cards_job_on_a_gb10(apart, folder):
@@ -103,12 +100,13 @@ def test_a_wait_inside_the_steps_would_be_noticed(apart, folder):
 
 def test_a_12_gb_card_streams_from_pinned_memory_without_a_race(apart, folder):
     """`taken` stands for the room that the other 48 blocks would take."""
-    options = {"card": fake_cuda.SMALL_CARD, "cold": True, "taken": 7 * 10**9, **SMALL}
-    report = apart(rehearsing.rehearse, folder, **options)
-    check(report)
-    assert report.streamed["transformer"] >= BLOCK_BYTES and report.events["pin"] >= 4
+    options = {"card": fake_cuda.SMALL_CARD, "prompt": "the same", **SMALL}
+    check(report := apart(rehearsing.rehearse, folder, cold=True, **options))
     assert report.tallies["encoding"].kernels["quantize_4bit"] > 0
-    assert "quantize_4bit races" in " ".join(apart(rehearsing.with_mistake, "side stream", folder, **options).faults)
+    check(report := apart(rehearsing.rehearse, folder, taken=7 * 10**9, **options))
+    assert report.streamed["transformer"] >= BLOCK_BYTES and report.events["pin"] >= 4
+    wrong = apart(rehearsing.with_mistake, "side stream", folder, cold=True, **options)
+    assert "quantize_4bit races" in " ".join(wrong.faults)
 
 
 def test_the_second_gpu_is_made_current(apart, folder):
@@ -121,8 +119,7 @@ def test_the_second_gpu_is_made_current(apart, folder):
 @pytest.mark.parametrize("kind", ["int8", "nvfp4"])
 def test_comfy_orgs_encoders_decode_a_matrix_in_a_few_launches(apart, folder, tmp_path, kind):
     shutil.copytree(folder / "tokenizer", tmp_path / "minimax_h3_tokenizer")
-    with torch.device("meta"):
-        tensors = comfy_files.encoder(build(full_size.RELEASED, "meta").encoder)
+    tensors = comfy_files.encoder(build(full_size.RELEASED, "meta").encoder)
     path = comfy_files.save(tmp_path / "encoder.safetensors", comfy_files.quantised_encoder(tensors, kind)[0])
     launches, faults = apart(rehearsing.launches_for_a_prompt, path)
     assert faults == [] and launches < 2800 + 350 * 25

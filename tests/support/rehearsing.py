@@ -102,12 +102,13 @@ def rehearse(
     edit=False,
     device=0,
     taken=0,
+    prompt=None,
     cold=False,
     **settings,
 ):
     device, fake = torch.device("cuda", device), gpu()
     card = dataclasses.replace(card, memory=card.memory - taken)
-    if cold or card != fake.card:
+    if cold:
         with fake.active():
             CACHE.release()
     fake.card, fake.capacity = card, card.memory
@@ -116,7 +117,7 @@ def rehearse(
         transformer = with_lora(transformer, at(folder / "lora.safetensors"), 1.0)
     models = Handles(open_encoder(at(folder)), transformer, open_vae(at(folder)))
     # The tokenizer knows few words, so each of these characters is a token. A new prompt runs the encoder.
-    prompt = (uuid.uuid4().hex * 7).upper()[:PROMPT_TOKENS]
+    prompt = prompt or (uuid.uuid4().hex * 7).upper()[:PROMPT_TOKENS]
     images = (Image.new("RGB", (2048, 2048), f"#{uuid.uuid4().hex[:6]}"),) * edit
     job = Planner()(models, Request(prompt=prompt, images=images, **settings))
     fake.restart()
