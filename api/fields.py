@@ -9,21 +9,21 @@ from pydantic import Field
 
 from ..errors import KilnError
 from ..pipeline.fields import Fields
-from ..pipeline.images import Source, Warn
+from ..pipeline.images import Warn
 from ..pipeline.request import MAX_BATCH, Request, random_seed
 
-STEPS, GUIDANCE = 6, 1.0
+GUIDANCE = 1.0
 SETTINGS = tuple(name for name in Request.described() if name != "batch_size")
 FIELDS = ("prompt", "size", "n", *SETTINGS)
-_STEPS = ("num_inference_steps", "steps")
 _GUIDANCE = ("guidance", "guidance_scale", "true_cfg_scale", "cfg_scale", "cfg")
-_KNOWN = {*FIELDS, *_STEPS, *_GUIDANCE, "negative_prompt", "min_generation_area"}
+_KNOWN = {*FIELDS, "num_inference_steps", *_GUIDANCE, "negative_prompt", "min_generation_area"}
 
 
 class _Aliases(Fields):
-    """OpenAI's name for batch_size, and SGLang's for the square of min_canvas."""
+    """OpenAI's name for batch_size, diffusers' for steps, and SGLang's for the square of min_canvas."""
 
     n: int = Field(default=1, ge=1, le=MAX_BATCH)
+    num_inference_steps: int = Field(default=0, ge=1, le=Request.described()["steps"]["maximum"])
     min_generation_area: int = Field(default=0, ge=32**2, le=4096**2)
 
 
@@ -44,10 +44,6 @@ def _equals(value: Any, number: float) -> bool:
 
 
 def _check_distilled(fields: Mapping[str, Any]) -> None:
-    for name in fields.keys() & _STEPS:
-        if not _equals(fields[name], STEPS):
-            why = f"The model is distilled to {STEPS} steps, with an output head for each"
-            raise KilnError(f"{name} is {fields[name]!r:.80}. {why}: use {STEPS}, or leave it out.", name)
     for name in fields.keys() & _GUIDANCE:
         if not _equals(fields[name], GUIDANCE):
             why = "Guidance is distilled into the model"
@@ -69,7 +65,8 @@ def _size(fields: Mapping[str, Any]) -> dict[str, int]:
     return sides
 
 
-def request_from(fields: Mapping[str, Any], images: Sequence[Source], mask: Source | None, warn: Warn) -> Request:
+def request_from(fields: Mapping[str, Any], warn: Warn, **pictures: Any) -> Request:
+    """`pictures` are the request's images, start and mask."""
     fields = present(fields)
     if "prompt" not in fields:
         raise KilnError("There is no prompt. Add a field named prompt.", "prompt")
@@ -80,8 +77,10 @@ def request_from(fields: Mapping[str, Any], images: Sequence[Source], mask: Sour
     settings: dict[str, Any] = (
         {"seed": random_seed(), "batch_size": aliases.n} | among(fields, SETTINGS) | _size(fields)
     )
+    if (steps := aliases.num_inference_steps) and not _equals(settings.setdefault("steps", steps), steps):
+        raise KilnError("num_inference_steps and steps differ. Give only one of the two.", "num_inference_steps")
     area = aliases.min_generation_area
     if area and not _equals(settings.setdefault("min_canvas", math.isqrt(area)), math.sqrt(area)):
         message = f"min_generation_area is {area}, which is not the square of min_canvas. Give min_canvas alone."
         raise KilnError(message, "min_generation_area")
-    return Request(prompt=fields["prompt"], images=tuple(images), mask=mask, **settings)
+    return Request(prompt=fields["prompt"], **pictures, **settings)

@@ -37,13 +37,20 @@ class Kiln:
         precision: str | None = None,
         encoder_precision: str | None = None,
         loras: list[Name | tuple[Name, float] | tuple[Name, float, str]] | Mapping[Name, float] | None = None,
+        upscaler: Name | None = None,
         device: str | torch.device | None = None,
         workers: int | None = None,
         cluster: str | None = None,
         cluster_mode: str = "auto",
     ) -> None:
         models = Models.choose(
-            model=model, encoder=encoder, vae=vae, precision=precision, encoder_precision=encoder_precision, loras=loras
+            model=model,
+            encoder=encoder,
+            vae=vae,
+            precision=precision,
+            encoder_precision=encoder_precision,
+            loras=loras,
+            upscaler=upscaler,
         )
         self._runner: Runner | None = Runner(models, device, workers, cluster, cluster_mode)
         self._lock = threading.RLock()
@@ -67,8 +74,9 @@ class Kiln:
     ) -> list[Image.Image]:
         """`batch_size` pictures for each prompt, from the seeds `seed`, `seed + 1`, ... Each has `info["seed"]`.
 
-        The size defaults to that of the first of `images`, or to 2048x2048. `mask` is transparent where the first
-        picture may change. `progress(stage, done, total)` is called as the work goes on, and may raise to cancel it.
+        The size defaults to that of `start`, or of the first of `images`, or to 2048x2048. `mask` is transparent where
+        that picture may change. `settings` are `start`, `denoise`, `steps`, `draft_steps`, `method`, `spacing` and
+        `sigmas`. `progress(stage, done, total)` is called as the work goes on, and may raise to cancel it.
         """
         prompts = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else [prompt]
         sources = tuple(images) if isinstance(images, list | tuple) else () if images is None else (images,)

@@ -20,7 +20,10 @@ from ..loaders.open import (
 if TYPE_CHECKING:
     from ..loaders.handles import Handles
 
-SETTINGS = {name: f"H3_KILN_{name.upper()}" for name in ("model", "encoder", "vae", "precision", "encoder_precision")}
+SETTINGS = {
+    name: f"H3_KILN_{name.upper()}"
+    for name in ("model", "encoder", "vae", "precision", "encoder_precision", "upscaler")
+}
 
 MAX_LORAS = 32
 
@@ -35,6 +38,12 @@ class Models:
     precision: str = "auto"
     encoder_precision: str = "auto"
     loras: tuple[Lora, ...] = ()
+
+    upscaler: str | None = None
+
+    def described(self) -> dict[str, Any]:
+        """What is unset is left out, since the names of a list's pictures depend on this."""
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     @classmethod
     def choose(cls, **given: Any) -> Self:
@@ -65,11 +74,13 @@ class Models:
         transformer, warnings = open_transformer(places[1], self.precision), list[str]()
         from ..loaders.handles import Handles
         from ..loaders.lora.adapter import with_lora
+        from ..loaders.models.upscaler import open_upscaler
 
         for place, strength, *order in loras:
             transformer = with_lora(transformer, place, strength, order[0] if order else "auto", warnings.append)
         encoder = open_encoder(places[0], self.encoder_precision)
-        return Handles(encoder, transformer, open_vae(places[2]), tuple(warnings))
+        upscaler = open_upscaler(find("upscaler", self.upscaler)) if self.upscaler else None
+        return Handles(encoder, transformer, open_vae(places[2]), tuple(warnings), upscaler)
 
     def by_name(self, find: Callable[[str, str], Location]) -> "Models":
         """With the names that a workflow would use in place of paths."""
@@ -78,7 +89,8 @@ class Models:
         )
         model, encoder, vae = names
         loras = tuple((find("lora", name).name, *rest) for name, *rest in self.loras)
-        return Models(model, encoder, vae, self.precision, self.encoder_precision, loras)
+        upscaler = self.upscaler and find("upscaler", self.upscaler).name
+        return Models(model, encoder, vae, self.precision, self.encoder_precision, loras, upscaler)
 
 
 def _text(name: str, value: object) -> str:

@@ -14,6 +14,7 @@ from ..loaders.component import Component
 from ..loaders.find import SAFETENSORS, Location
 from ..loaders.handles import EncoderHandle, TransformerHandle, VaeHandle
 from ..loaders.lora.adapter import Lora, with_lora
+from ..loaders.models.upscaler import open_upscaler
 from ..loaders.open import open_encoder, open_transformer, open_vae
 from ..loaders.safetensors.header import File, read_header
 
@@ -71,10 +72,12 @@ def _files(location: Location, component: Component) -> dict[str, str]:
     return {name(file.path): _digest(file) for file in component.files}
 
 
-def describe(model: EncoderHandle | TransformerHandle | VaeHandle | Lora) -> Plain:
-    """All that a worker needs to open the same model."""
-    location, component = model.location, model.component
-    plain: Plain = {
+def describe_upscaler(component: Component) -> Plain:
+    return _describe(Location(component.model, component.files[0].path), component)
+
+
+def _describe(location: Location, component: Component) -> Plain:
+    return {
         "kind": component.kind,
         "name": location.name,
         "path": str(location.path.absolute()),
@@ -82,6 +85,11 @@ def describe(model: EncoderHandle | TransformerHandle | VaeHandle | Lora) -> Pla
         "precision": component.precision,
         "files": _files(location, component),
     }
+
+
+def describe(model: EncoderHandle | TransformerHandle | VaeHandle | Lora) -> Plain:
+    """All that a worker needs to open the same model."""
+    plain = _describe(model.location, model.component)
     if isinstance(model, Lora):
         plain |= {"strength": model.strength, "qkv_order": model.qkv_order}
     return plain | {"adapters": [describe(adapter) for adapter in getattr(model, "adapters", ())]}
@@ -119,6 +127,9 @@ def reopen(plain: Plain) -> Any:
     """The handle that `describe` was given, from this host's disk."""
     location = _locate(plain)
     handle: Any
+    if plain["kind"] == "upscaler":
+        _check_files(plain, location, upscaler := open_upscaler(location))
+        return upscaler
     if plain["kind"] == "vae":
         handle = open_vae(location)
     else:

@@ -114,9 +114,9 @@ class ClusterExecutor(Executor):
             }
             # One picture at a time, so that a batch takes none of the workers' memory.
             tasks = [
-                {"job": wire.from_job(job, seed), "split": split} | chosen[_kind(job)]
+                {"job": wire.from_job(job, index), "split": split} | chosen[_kind(job)]
                 for job in jobs
-                for seed in job.request.seeds
+                for index in range(job.request.batch_size)
             ]
             made = dict((pool.split if split else pool.spread)("picture", tasks, progress))
         results, numbers = [], itertools.count()
@@ -131,7 +131,7 @@ class ClusterExecutor(Executor):
 
 def _kind(job: Job) -> Hashable:
     """Jobs of one kind need the same files and the same kernels."""
-    return job.transformer, job.vae, job.request.kernels, job.request.attention
+    return job.transformer, job.vae, job.upscaler, job.request.kernels, job.request.attention
 
 
 def _largest(jobs: Sequence[Job]) -> dict[Hashable, Plain]:
@@ -148,6 +148,10 @@ def _obstacle(jobs: Sequence[Job], workers: int) -> str | None:
             return "kernels=reference gives diffusers' bytes only on one device"
         if heads < workers:
             return f"the model has {heads} attention heads for {workers} workers"
-        if math.prod(side // job.multiple for side in job.canvas) < workers:
+        if (
+            math.prod(job.draft_latent if job.schedule.draft_steps else job.latent)
+            // math.prod(job.transformer.config.patch_size)
+            < workers
+        ):
             return f"its canvas has fewer tokens than there are workers ({workers})"
     return None

@@ -84,14 +84,16 @@ class Tasks:
 
     def choose(self, progress: Progress, job: Plain) -> Plain:
         opened = wire.to_job(job)
-        kernels = sampling.kernels_for(opened, self.device, progress)
+        kernels = sampling.kernels_for(opened.transformer, opened.request, self.device, progress)
         progress.inform(f"One picture on one worker: {forecast.describe(opened, kernels, self.device)}")
         return {"kernels": kernels and dataclasses.asdict(kernels)}
 
     def picture(self, progress: Progress, job: Plain, kernels: Plain | None, split: bool) -> Plain:
         opened, device = wire.to_job(job), self.device
         # Another worker's choice, checked on this one's device.
-        chosen = sampling.kernels_for(opened, device, progress, KernelSet(**kernels).describe() if kernels else None)
+        chosen = sampling.kernels_for(
+            opened.transformer, opened.request, device, progress, KernelSet(**kernels).describe() if kernels else None
+        )
         runner = (
             functools.partial(SplitBlocks, opened.transformer.config, chosen, self.peers) if split and chosen else None
         )

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..engine.conditioning import Conditioning, EncoderIdentity, Outline, Reference, Segment
+from ..engine.conditioning import Conditioning, EncodedReference, EncoderIdentity, Outline, Reference, Segment
+from ..engine.pictures.start import Start
 from ..pipeline.job import Job
 from ..pipeline.request import Request
 from . import consistency
@@ -35,13 +36,18 @@ def to_image(pixels: torch.Tensor) -> Image.Image:
     return Image.fromarray(pixels.numpy())
 
 
-def from_job(job: Job, seed: int) -> Plain:
+def from_job(job: Job, index: int) -> Plain:
     """One picture of the job."""
     models = {"transformer": consistency.describe(job.transformer), "vae": consistency.describe(job.vae)}
     conditioning = dict(vars(job.conditioning), encoder=vars(job.outline.encoder))
     if isinstance(job.conditioning, Conditioning):
-        conditioning |= {name: [*map(vars, conditioning[name])] for name in ("segments", "references")}
-    return models | {"conditioning": conditioning, "request": job.request.single(seed).settings}
+        conditioning |= {name: [*map(vars, conditioning[name])] for name in ("segments", "references", "encoded")}
+    request = job.request.single(job.request.seeds[index]).settings | {"sigmas": job.request.sigmas}
+    start, upscaler = (
+        job.start and vars(job.start.item(index)),
+        job.upscaler and consistency.describe_upscaler(job.upscaler),
+    )
+    return models | {"conditioning": conditioning, "request": request, "start": start, "upscaler": upscaler}
 
 
 def to_job(plain: Plain) -> Job:
@@ -50,8 +56,15 @@ def to_job(plain: Plain) -> Job:
     conditioning: Conditioning | Outline
     if "segments" in given:
         segments = tuple(Segment(**segment) for segment in given["segments"])
-        conditioning = Conditioning(segments, tuple(Reference(**each) for each in given["references"]), encoder)
+        references = tuple(Reference(**each) for each in given["references"])
+        conditioning = Conditioning(
+            segments, references, encoder, tuple(EncodedReference(**each) for each in given["encoded"])
+        )
     else:
         conditioning = Outline(**given | {"encoder": encoder})
     transformer, vae = consistency.reopen(plain["transformer"]), consistency.reopen(plain["vae"])
-    return Job(transformer, vae, conditioning, Request(**plain["request"]))
+    start, upscaler = (
+        plain["start"] and Start(**plain["start"]),
+        plain["upscaler"] and consistency.reopen(plain["upscaler"]),
+    )
+    return Job(transformer, vae, conditioning, Request(**plain["request"]), start=start, upscaler=upscaler)

@@ -13,11 +13,11 @@ USES = (BOTH, ENCODER_ONLY)
 class Segment:
     embeddings: torch.Tensor  # [tokens, width], bf16
     tags: torch.Tensor  # [tokens], int64
-    start: int = 0  # the first step that it applies to
-    stop: int | None = None  # the step after its last; None runs to the end
+    start: int = 0  # the first interval of the grid that it applies to, whatever the steps
+    stop: int | None = None  # the interval after its last; None runs to the end
 
-    def covers(self, step: int) -> bool:
-        return self.start <= step and (self.stop is None or step < self.stop)
+    def covers(self, interval: int) -> bool:
+        return self.start <= interval and (self.stop is None or interval < self.stop)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +25,15 @@ class Reference:
     pixels: torch.Tensor  # [height, width, 3], uint8, at the size that the VAE gets
     size: tuple[int, int]  # the source's own (width, height)
     use: str = BOTH
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EncodedReference:
+    """A reference that comes as a latent, as in ComfyUI's own conditioning."""
+
+    values: torch.Tensor  # [1, channels, height, width], normalised; or, with `moments`, the VAE's own posterior
+    moments: bool
+    size: tuple[int, int]  # (width, height) in pixels
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Conditioning:
     segments: tuple[Segment, ...]  # a step reads those that cover it, one after the other
     references: tuple[Reference, ...]
     encoder: EncoderIdentity
+    encoded: tuple[EncodedReference, ...] = ()  # in place of `references`
 
     @property
     def tokens(self) -> int:
@@ -60,8 +70,11 @@ class Conditioning:
 
     @property
     def outline(self) -> Outline:
-        sizes = tuple((r.pixels.shape[1], r.pixels.shape[0]) for r in self.latent_references)
-        return Outline(self.encoder, self.tokens, sizes, self.references[0].size if self.references else None)
+        sizes = [(r.pixels.shape[1], r.pixels.shape[0]) for r in self.latent_references] + [
+            r.size for r in self.encoded
+        ]
+        first = next((r.size for group in (self.references, self.encoded) for r in group), None)
+        return Outline(self.encoder, self.tokens, tuple(sizes), first)
 
     @property
     def latent_references(self) -> list[Reference]:

@@ -89,11 +89,24 @@ class Tables:
 
     blocks: torch.Tensor  # [layers, steps, use, modality, (shift, scale, gate) x 2, hidden]
     final: torch.Tensor  # [steps, use, (shift, scale), hidden]
+    # For any other timestep: the time embedding's curve in a small basis, and the projections of that basis, in fp32.
+    curve: torch.Tensor  # [points, rank + 1], for t evenly from 0 to 1. The last column is 1, for the bias.
+    blocks_basis: torch.Tensor  # [layers, modality x 6 x hidden, rank + 1]
+    final_basis: torch.Tensor
 
     def at(self, step: int, edit: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Each block's modulation, [layers, kinds, 6, hidden], and the last norm's."""
         uses = slice(1, 3) if edit else slice(0, 1)
         return self.blocks[:, step, uses].flatten(1, 2), self.final[step, uses.start]
+
+    def between(self, time: float, edit: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same at any timestep."""
+        position = min(max(time, 0), 1) * (len(self.curve) - 1)
+        below = min(int(position), len(self.curve) - 2)
+        point = torch.lerp(self.curve[below], self.curve[below + 1], position - below)
+        blocks = (self.blocks_basis @ point).bfloat16().view_as(self.blocks[:, 0, 0])
+        final = (self.final_basis @ point).bfloat16().view_as(self.final[0, 0])
+        return torch.cat([blocks, self.blocks[:, 0, 2]], dim=1) if edit else blocks, final
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ MINIATURE = "miniature"
 MINIATURE_PATH = Path(__file__).resolve().parent.parent / "miniature"
 INDEX = "modular_model_index.json"
 SUBFOLDERS = {"encoder": "text_encoder", "transformer": "transformer_diffusers", "vae": "vae_diffusers"}
-SINGLE_FILE_FOLDERS = {"encoder": "text_encoders", "transformer": "diffusion_models", "vae": "vae", "lora": "loras"}
+SINGLE_FILE_FOLDERS = {"encoder": "text_encoders", "transformer": "diffusion_models", "vae": "vae"}
+ADD_ON_FOLDERS = {"lora": "loras", "upscaler": "latent_upscale_models"}  # never part of a checkpoint folder
+SINGLE_FILE_FOLDERS |= ADD_ON_FOLDERS
 SAFETENSORS = (".safetensors", ".sft")
 MAX_DEPTH = 5
 
@@ -35,7 +37,7 @@ class ModelFolders:
     comfyui: Path | None = None
 
     def names(self, kind: str) -> list[str]:
-        if kind == "lora":
+        if kind in ADD_ON_FOLDERS:
             return sorted(self._files(kind))
         folders = sorted(set(self._checkpoints()) - {OFFICIAL, MINIATURE})
         return [OFFICIAL, *folders, *sorted(self._files(kind)), MINIATURE]
@@ -52,7 +54,7 @@ class ModelFolders:
         raise KilnError(f"The {kind} {name!r} was not found. {self._offer(kind)}")
 
     def _candidates(self, kind: str, name: str) -> Iterator[Path]:
-        if kind != "lora":
+        if kind not in ADD_ON_FOLDERS:
             if name == MINIATURE:
                 yield MINIATURE_PATH
             for path in self._under("diffusers", name):
@@ -100,8 +102,8 @@ class ModelFolders:
     def _offer(self, kind: str) -> str:
         names = [name for name in self.names(kind) if name != OFFICIAL or any(self._candidates(kind, name))]
         listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        if kind == "lora":
-            return f"Found here: {listed or 'none'}. LoRAs go in ComfyUI's models/loras."
+        if kind in ADD_ON_FOLDERS:
+            return f"Found here: {listed or 'none'}. Such files go in ComfyUI's models/{ADD_ON_FOLDERS[kind]}."
         return (
             f"Found here: {listed}. To get the official checkpoint, run `h3-kiln download`, or "
             f"`hf download {OFFICIAL}`; a folder goes under ComfyUI's models/diffusers."

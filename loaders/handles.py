@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from ..engine.conditioning import EncoderIdentity
 from ..engine.pictures.references import EdgeLimits
-from ..engine.schedule import Grid
+from ..engine.sampling.schedule import Grid
 from ..engine.weights import Branches, TransformerConfig, Weights
 from .component import Component
 from .find import Location
@@ -39,6 +39,10 @@ class Adapter(Protocol):
     @property
     def label(self) -> str: ...
 
+    @property
+    def few_step(self) -> str | None:
+        """For a distilled LoRA, the `spacing` that it needs, or "unknown"."""
+
     def branches(self, weights: Weights) -> Mapping[str, Branches]:
         """By the transformer's unit names."""
 
@@ -51,6 +55,7 @@ class TransformerHandle:
     grid: Grid = field(repr=False)
     adaln: Component = field(repr=False)  # its one unit is "tables"; every precision shares it
     adapters: tuple[Adapter, ...] = ()
+    grid_only: bool = False  # its AdaLN values are valid at the grid's sigmas alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +78,4 @@ class Handles:
     transformer: TransformerHandle
     vae: VaeHandle
     warnings: tuple[str, ...] = ()
+    upscaler: Component | None = None

@@ -46,6 +46,16 @@ def sampling(
     return _with_overhead(rows * always + max(block, ends), device, 0.5 if kernels else 1.2)
 
 
+def off_grid(config: TransformerConfig) -> int:
+    """A step's modulation, in fp32 and then in bf16 beside the references'."""
+    return config.num_layers * 18 * config.hidden_size * 10
+
+
+def upscaling(latent: Size) -> int:
+    """Five feature maps of the published upscaler's 512 channels."""
+    return 5 * 512 * 4 * latent[0] * latent[1]
+
+
 def encoding(config: Any, tokens: int, patches: Sequence[int], precision: str, device: torch.device) -> int:
     text, vision = config.text_config, config.vision_config
     hidden, inner, ffn = text.hidden_size, text.num_attention_heads * text.head_dim, text.intermediate_size

@@ -19,7 +19,7 @@ from .residency import Residency
 from .stage_stats import STAGE_STATS
 
 # The order of eviction. The encoder is read once a prompt at most, and the transformer six times a picture.
-_USEFULNESS = {"encoder": 0, "transformer": 1, "adaln": 2, "lora": 3, "vae": 4}
+_USEFULNESS = {"encoder": 0, "transformer": 1, "adaln": 2, "upscaler": 2, "lora": 3, "vae": 4}
 T = TypeVar("T")
 
 

@@ -52,6 +52,11 @@ def summary(conditioning: Conditioning) -> list[str]:
     return lines
 
 
+def encoded(conditioning: Any, progress: NodeProgress) -> Conditioning:
+    """Encode may have left its work undone."""
+    return conditioning if isinstance(conditioning, Conditioning) else executor_for(None).encode(conditioning, progress)
+
+
 class H3KilnEncode(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -81,7 +86,6 @@ class H3KilnEncode(Node):
                 ),
             ],
             outputs=[ConditioningType.Output(display_name="conditioning", tooltip="For the H3 Kiln Sampler.")],
-            hidden=[io.Hidden.prompt],
             has_intermediate_output=True,
         )
 
@@ -106,7 +110,8 @@ class H3KilnEncode(Node):
         encoding = Encoding(encoder, prompt, _pictures(images or {}), soft_start)
         for warning in encoding.warnings:
             progress.warn(warning)
-        preflight.check_samplers(cls.hidden.prompt, encoding.outline)
+        if not preflight.would_pass(encoding.outline):
+            return io.NodeOutput(encoding, ui=progress.ui("Left for the Sampler, which has an error to show."))
         conditioning = executor_for(cluster).encode(encoding, progress)
         return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
 

@@ -23,8 +23,8 @@ class H3KilnLoRA(Node):
                 io.Combo.Input(
                     "lora",
                     folders.model_folders().names("lora"),
-                    tooltip="A file in models/loras, with diffusers, ComfyUI, kohya or DiffSynth keys. Few-step LoRAs "
-                    "such as pDMD are unsupported.",
+                    tooltip="A file in models/loras, with diffusers, ComfyUI, kohya or DiffSynth keys. A few-step "
+                    "LoRA such as pDMD also needs H3 Kiln Schedule.",
                 ),
                 io.Float.Input(
                     "strength",

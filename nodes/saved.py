@@ -8,9 +8,10 @@ from ..engine.conditioning import Conditioning
 from ..errors import KilnError
 from ..loaders import conditioning_file
 from ..loaders.safetensors.header import File
-from .encode import summary
+from .encode import encoded, summary
 from .host import folders
 from .host.node import Node
+from .host.progress import NodeProgress
 from .sockets import CATEGORY, ConditioningType
 
 
@@ -32,7 +33,7 @@ class H3KilnSaveConditioning(Node):
     @classmethod
     def execute(cls, conditioning: Conditioning, filename_prefix: str) -> io.NodeOutput:
         path, subfolder = folders.new_conditioning_path(filename_prefix)
-        conditioning_file.save(conditioning, path)
+        conditioning_file.save(encoded(conditioning, NodeProgress()), path)
         saved = {"filename": path.name, "subfolder": subfolder, "type": "output"}
         return io.NodeOutput(ui={"text": [f"Saved {Path(subfolder, path.name).as_posix()}"], "files": [saved]})
 

@@ -9,6 +9,8 @@ EncoderType = io.Custom("H3KILN_ENCODER")
 TransformerType = io.Custom("H3KILN_TRANSFORMER")
 ConditioningType = io.Custom("H3KILN_CONDITIONING")
 ClusterType = io.Custom("H3KILN_CLUSTER")
+ScheduleType = io.Custom("H3KILN_SCHEDULE")
+UpscalerType = io.Custom("H3KILN_UPSCALER")
 ReferenceType = io.Custom("H3KILN_REFERENCE")
 
 

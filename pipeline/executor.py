@@ -8,7 +8,6 @@ import torch
 
 from ..engine.conditioning import Conditioning
 from ..engine.kernels.kernel_set import KernelSet
-from ..engine.pictures import masks
 from ..engine.progress import Progress
 from ..errors import ClusterError, KilnError
 from ..loaders.handles import EncoderHandle
@@ -94,10 +93,7 @@ class Executor(abc.ABC):
 def finish(
     job: Job, pixels: torch.Tensor, latents: torch.Tensor, kernels: KernelSet | None, warnings: Sequence[str]
 ) -> Result:
-    if job.crop:
-        stitched = (masks.stitch(picture[None].float().div_(255), job.crop) for picture in pixels)
-        # Rounded down, as ComfyUI's Save Image does, so that a soft mask gives the graph's bytes.
-        pixels = torch.cat([picture.mul_(255).clamp_(0, 255).byte() for picture in stitched])
+    pixels = vae_stages.paste_back(job, pixels)
     described = {"path": job.request.kernels, **(kernels.describe() if kernels else {})}
     facts = {"canvas": list(job.canvas), "tokens": job.tokens, "precision": job.transformer.component.precision}
     stages = STAGE_STATS.close_run({**facts, "kernels": described})
@@ -122,7 +118,7 @@ class LocalExecutor(Executor):
         device, warnings = self.device, list[str]()
         progress = progress.replacing(warn=warnings.append)
         with CACHE.lock:
-            kernels = sampling.kernels_for(job, device, progress)
+            kernels = sampling.kernels_for(job.transformer, job.request, device, progress)
             progress.inform(forecast.describe(job, kernels, device))
             latents = sampling.sample(job, kernels, device, progress)
             pixels = vae_stages.decode(

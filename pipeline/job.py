@@ -11,15 +11,28 @@ from typing import TYPE_CHECKING, Any
 import torch
 from PIL import Image
 
-from ..engine.conditioning import Conditioning, Outline
+from ..engine.conditioning import Conditioning, EncoderIdentity, Outline
 from ..engine.pictures.masks import Crop
+from ..engine.pictures.start import Start
+from ..engine.sampling.schedule import Schedule
 from ..errors import KilnError
+from ..loaders.component import Component
 from ..memory.stage_stats import Stage
-from .request import Request, Size
+from .request import Request, Size, check_size
+from .scheduling import plan_schedule
 
 if TYPE_CHECKING:  # they import diffusers, and ComfyUI imports this file as it starts
     from ..loaders.handles import TransformerHandle, VaeHandle
     from .encoding import Encoding
+
+
+def check_width(encoder: EncoderIdentity, transformer: "TransformerHandle") -> None:
+    if encoder.width != transformer.config.text_dim:
+        raise KilnError(
+            f"The encoder {encoder.model} gives embeddings of width {encoder.width}, but the transformer "
+            f"{transformer.component.model} takes width {transformer.config.text_dim}. Choose the same model in both "
+            "loaders."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,19 +45,55 @@ class Job:
     request: Request
     crop: Crop | None = None  # where the picture is pasted back
     warnings: tuple[str, ...] = ()
+    start: Start | None = None
+    upscaler: Component | None = None
 
     def __post_init__(self) -> None:
-        self.request.size(self.outline.first_picture)
-        config, encoder, name = self.transformer.config, self.outline.encoder, self.transformer.component.model
-        if encoder.width != config.text_dim:
-            raise KilnError(
-                f"The encoder {encoder.model} gives embeddings of width {encoder.width}, but the transformer {name} "
-                f"takes width {config.text_dim}. Choose the same model in both loaders."
-            )
+        self.request.check_start(self.start is not None)
+        _ = self.size, self.schedule
+        config, name = self.transformer.config, self.transformer.component.model
+        check_width(self.outline.encoder, self.transformer)
         if self.vae.config["latent_channels"] != config.in_channels:
             raise KilnError(
                 f"The VAE {self.vae.component.model} has {self.vae.config['latent_channels']} latent channels, but the "
                 f"transformer {name} has {config.in_channels}. Choose the same model in both loaders."
+            )
+
+        if self.upscaler and self.upscaler.options != f"{config.in_channels} channels":
+            raise KilnError(
+                f"The upscaler {self.upscaler.model} has {self.upscaler.options}, and {name} has "
+                f"{config.in_channels}. Leave it out."
+            )
+        if self.start:
+            self._check_start(self.start)
+
+    def _check_start(self, start: Start) -> None:
+        if len(start) not in (1, self.request.batch_size):
+            raise KilnError(
+                f"start has {len(start)} pictures, and batch_size is {self.request.batch_size}. Set it to 1."
+            )
+        if start.latents is None:
+            return
+        (width, height), channels = self.canvas, self.transformer.config.in_channels
+        if start.latents.shape[1] != channels:
+            raise KilnError(
+                f"start is a latent of another model: it has {start.latents.shape[1]} channels, not {channels}. Use a "
+                "picture, or a latent from this VAE."
+            )
+        if width % self.multiple or height % self.multiple:
+            raise KilnError(
+                f"start is a latent of {width}x{height} pixels, and each side must be a multiple of {self.multiple}. "
+                "Resize it, or use a picture."
+            )
+        check_size(width, height)
+        if not self.request.follows_picture and self.canvas not in (
+            self.size,
+            self.request.canvas(self.size, self.multiple),
+        ):
+            raise KilnError(
+                f"start is a latent of {width}x{height} pixels, and width and height are "
+                f"{self.size[0]}x{self.size[1]}. "
+                "Set them to 0, or resize the latent."
             )
 
     def replace(self, **changes: Any) -> "Job":
@@ -65,16 +114,43 @@ class Job:
 
     @cached_property
     def size(self) -> Size:
-        return self.request.size(self.outline.first_picture)
+        return self.request.size(self.start.size(self.vae.ratio) if self.start else self.outline.first_picture)
 
     @cached_property
     def canvas(self) -> Size:
+        if self.start and self.start.latents is not None:
+            return self.start.size(self.vae.ratio)
         return self.request.canvas(self.size, self.multiple)
 
     @property
     def latent(self) -> tuple[int, int]:
         """(height, width)"""
         return self.canvas[1] // self.vae.ratio, self.canvas[0] // self.vae.ratio
+
+    @property
+    def draft_latent(self) -> tuple[int, int]:
+        _, high, wide = self.transformer.config.patch_size
+        return -(-self.latent[0] // (2 * high)) * high, -(-self.latent[1] // (2 * wide)) * wide
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return plan_schedule(self.request, self.transformer)[0]
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings that follow from the job itself."""
+        notes = plan_schedule(self.request, self.transformer)[1]
+        if last := self.schedule.sigmas[-1]:
+            notes.append(f"sigmas end at {last:.3g}, so the picture still holds noise. End them at 0 to finish it.")
+        width, height = self.start.size(self.vae.ratio) if self.start else self.canvas
+        if abs(math.log(width * self.canvas[1] / (height * self.canvas[0]))) > self.multiple / min(self.canvas):
+            notes.append(
+                f"start is {width}x{height}, and was stretched to {self.size[0]}x{self.size[1]}. A width and height "
+                "of 0 follow it."
+            )
+        if self.start and self.start.mask is None and self.schedule.sigmas[0] == 1:
+            notes.append("At denoise 1 with no mask, start gives only its size. Lower denoise to keep some of it.")
+        return notes
 
     @property
     def tokens(self) -> int:
@@ -84,16 +160,21 @@ class Job:
     @property
     def operations(self) -> float:
         """Floating-point operations in the blocks' matmuls and attention."""
-        c = self.transformer.config
-        block = self.tokens * (c.hidden_size * (8 * c.inner_dim + 6 * c.ffn_dim) + 4 * self.tokens * c.inner_dim)
-        return float(block * c.num_layers * self.transformer.grid.steps * self.request.batch_size)
+        c, drafts = self.transformer.config, self.schedule.draft_steps
+        saved = (math.prod(self.latent) - math.prod(self.draft_latent)) // math.prod(c.patch_size)
+        lengths = [self.tokens - saved] * drafts + [self.tokens] * (len(self.schedule.steps) - drafts)
+        blocks = sum(
+            rows * (c.hidden_size * (8 * c.inner_dim + 6 * c.ffn_dim) + 4 * rows * c.inner_dim) for rows in lengths
+        )
+        return float(blocks * c.num_layers * self.request.batch_size)
 
     @property
     def nbytes(self) -> int:
         """What it holds in RAM once it is encoded."""
         outline, crop = self.outline, self.crop
         conditioning = 2 * outline.tokens * outline.encoder.width + 3 * sum(map(math.prod, outline.references))
-        return conditioning + (crop.source.nbytes + crop.mask.nbytes if crop else 0)
+        held = [*([crop.source, crop.mask] if crop else ()), *(vars(self.start).values() if self.start else ())]
+        return conditioning + sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +195,7 @@ class Result:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(self.job.warnings))
+        return list(dict.fromkeys([*self.job.warnings, *self.job.notes]))
 
     @property
     def seconds(self) -> dict[str, float]:

@@ -8,7 +8,7 @@ import torch
 
 from ..engine.kernels.kernel_set import KernelSet
 from ..errors import KilnError
-from ..loaders.handles import VaeHandle
+from ..loaders.handles import TransformerHandle, VaeHandle
 from ..loaders.open import open_transformer
 from ..memory import budget, estimates
 from ..memory.placement import Needs
@@ -27,16 +27,27 @@ def of_vae(vae: VaeHandle, half: str, size: Size, fast: bool, device: torch.devi
     return Needs(stage, vae.component, [half], working=work, ram=ram, advice=lambda _: "A smaller picture needs less.")
 
 
-def of_sampling(job: Job, kernels: KernelSet | None, device: torch.device) -> Needs:
-    handle, config = job.transformer, job.transformer.config
+def of_transformer(
+    handle: TransformerHandle, tokens: int, off_grid: bool, kernels: KernelSet | None, device: torch.device
+) -> Needs:
+    config = handle.config
+    working = estimates.sampling(config, tokens, handle.component.precision, kernels, device)
+    working += estimates.off_grid(config) * off_grid
+    beside = [handle.adaln, *(adapter.component for adapter in handle.adapters)]
     return Needs(
-        "sampling",
-        handle.component,
-        kept=["stem"],
-        layers=[*config.block_units, *config.refiner_units],
-        working=estimates.sampling(config, job.tokens, handle.component.precision, kernels, device),
-        ram=8 * config.in_channels * math.prod(job.latent) * job.request.batch_size,
-        beside=[handle.adaln, *(adapter.component for adapter in handle.adapters)],
+        "sampling", handle.component, ["stem"], [*config.block_units, *config.refiner_units], working, beside=beside
+    )
+
+
+def of_sampling(job: Job, kernels: KernelSet | None, device: torch.device) -> Needs:
+    off_grid = not set(job.schedule.sigmas) <= set(job.transformer.grid.sigmas)
+    needs = of_transformer(job.transformer, job.tokens, off_grid, kernels, device)
+    upscaler = [job.upscaler] if job.upscaler and job.schedule.draft_steps else []
+    return dataclasses.replace(
+        needs,
+        working=needs.working + estimates.upscaling(job.latent) * len(upscaler),
+        ram=8 * job.transformer.config.in_channels * math.prod(job.latent) * job.request.batch_size,
+        beside=[*needs.beside, *upscaler],
         advice=_advice(job, lambda other: of_sampling(other, kernels, device), device),
     )
 
@@ -53,7 +64,8 @@ def of_decoding(job: Job, device: torch.device) -> Needs:
 
 def check(job: Job, device: torch.device) -> None:
     stages = [of_sampling(job, KernelSet() if job.fast else None, device), of_decoding(job, device)]
-    stages += [of_vae(job.vae, "encoder", size, job.fast, device) for size in job.outline.references]
+    pictures = [*job.outline.references, *[job.canvas] * bool(job.start and job.start.pixels is not None)]
+    stages += [of_vae(job.vae, "encoder", size, job.fast, device) for size in pictures]
     for needs in stages:
         CACHE.check(needs, device)
 
@@ -75,12 +87,12 @@ def _sizes(job: Job) -> Alternatives:
         width, height = (max(32, math.ceil(side * 0.8**step / 32) * 32) for side in job.canvas)
         least = min(job.request.min_canvas, math.isqrt(width * height))
         text = f"{width}x{height}" + (f" and min_canvas {least}" if least < job.request.min_canvas else "")
-        if max(width, height) <= 8 * min(width, height):
+        if max(width, height) <= 8 * min(width, height) and not (job.start and job.start.latents is not None):
             yield text, job.replace(request=job.request.replace(width=width, height=height, min_canvas=least))
 
 
 def _batches(job: Job) -> Alternatives:
-    for count in range(job.request.batch_size - 1, 0, -1):
+    for count in range(job.request.batch_size - 1, 0, -1) if len(job.start or [0]) == 1 else ():
         yield f"batch_size {count}", job.replace(request=job.request.replace(batch_size=count))
 
 

@@ -5,7 +5,7 @@ from PIL import Image
 from ..engine.pictures.references import Picture
 from ..errors import KilnError, TooLargeError
 from . import images
-from .request import MAX_TOTAL_PIXELS, Request
+from .request import MASK, MAX_TOTAL_PIXELS, START, Request
 
 
 def decode_pictures(request: Request, warn: images.Warn) -> Request:
@@ -14,20 +14,23 @@ def decode_pictures(request: Request, warn: images.Warn) -> Request:
     if (total := sum(images.count_pixels(source, name) for name, source in sources.items())) > MAX_TOTAL_PIXELS:
         raise TooLargeError(f"The pictures have {total:,} pixels in all, above {MAX_TOTAL_PIXELS:,}. Shrink them.")
     decoded = {name: images.decode(source, name, warn) for name, source in sources.items()}
-    mask = decoded.pop("The mask", None)
+    mask = decoded.pop(MASK, None)
     decoded = {name: _opaque(image, name, warn) for name, image in decoded.items()}
-    if mask is None:
-        try:
-            request.size(decoded["Picture 1"].size if decoded else None)
-        except KilnError as error:
-            raise KilnError(f"The size follows Picture 1 unless you give one. {error}") from error
-        return request.with_sources(decoded)
-    picture = decoded["Picture 1"]
-    _check_mask(mask, picture.size)
-    if request.width or request.height:
-        picture, mask = _at_size(picture, mask, request.size(picture.size))
-    # The Sampler follows the cut-out, and the result is as large as the picture.
-    return request.with_sources(decoded | {"Picture 1": picture, "The mask": mask}).replace(width=0, height=0)
+    followed = START if START in decoded else "Picture 1"
+    picture = decoded.get(followed)
+    if mask:
+        assert picture
+        _check_mask(mask, picture.size, followed)
+    if mask and followed != START:
+        if request.width or request.height:
+            picture, mask = _at_size(decoded[followed], mask, request.size(decoded[followed].size))
+        # The Sampler follows the cut-out, and the result is as large as the picture.
+        return request.with_sources(decoded | {followed: picture, MASK: mask}).replace(width=0, height=0)
+    try:
+        request.size(picture.size if picture else None)
+    except KilnError as error:
+        raise KilnError(f"The size follows {followed.replace('The', 'the')} unless you give one. {error}") from error
+    return request.with_sources(decoded | {MASK: mask})
 
 
 def _opaque(image: Image.Image, name: str, warn: images.Warn) -> Image.Image:
@@ -36,10 +39,11 @@ def _opaque(image: Image.Image, name: str, warn: images.Warn) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _check_mask(mask: Image.Image, size: tuple[int, int]) -> None:
+def _check_mask(mask: Image.Image, size: tuple[int, int], name: str) -> None:
     if mask.size != size:
         raise KilnError(
-            f"The mask is {mask.width}x{mask.height} and Picture 1 is {size[0]}x{size[1]}. Make them equal."
+            f"The mask is {mask.width}x{mask.height} and {name.replace('The', 'the')} is {size[0]}x{size[1]}. Make "
+            "them equal."
         )
     if not Picture(mask).transparent:
         raise KilnError(

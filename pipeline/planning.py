@@ -8,6 +8,7 @@ from PIL import Image
 
 from ..engine.pictures import masks
 from ..engine.pictures.references import Picture, to_images
+from ..engine.pictures.start import Start
 from ..loaders.handles import Handles
 from .encoding import Encoding
 from .job import Job
@@ -23,6 +24,7 @@ def _floats(image: Image.Image) -> torch.Tensor:
 class _Inputs:
     pictures: list[Picture]
     crop: masks.Crop | None
+    start: Start | None
     width: int
     height: int
     warnings: list[str]
@@ -30,12 +32,15 @@ class _Inputs:
     @classmethod
     def of(cls, request: Request) -> "_Inputs":
         warnings: list[str] = []
-        request, crop = decode_pictures(request, warnings.append), None
+        request, crop, start = decode_pictures(request, warnings.append), None, None
         pictures = list(request.images)
-        if request.mask is not None:
-            crop = masks.crop(_floats(pictures[0]), 1 - _floats(request.mask.getchannel("A")), MASK_MARGIN)
+        mask = None if request.mask is None else 1 - _floats(request.mask.getchannel("A"))
+        if request.start is not None:
+            start = Start(torch.from_numpy(np.array(request.start))[None], mask=mask)
+        elif mask is not None:
+            crop = masks.crop(_floats(pictures[0]), mask, MASK_MARGIN)
             pictures[0] = to_images(crop.image, "Picture 1")[0]
-        return cls([*map(Picture, pictures)], crop, request.width, request.height, warnings)
+        return cls([*map(Picture, pictures)], crop, start, request.width, request.height, warnings)
 
 
 class Planner:
@@ -50,6 +55,8 @@ class Planner:
             self._last = key, _Inputs.of(request)
         inputs = self._last[1]
         encoding = Encoding(models.encoder, request.prompt, inputs.pictures, request.soft_start)
-        settings = Request(**request.settings).replace(width=inputs.width, height=inputs.height)
+        settings = Request(**request.settings, sigmas=request.sigmas).replace(width=inputs.width, height=inputs.height)
         warnings = *models.warnings, *inputs.warnings, *encoding.warnings
-        return Job(models.transformer, models.vae, encoding, settings, inputs.crop, warnings)
+        return Job(
+            models.transformer, models.vae, encoding, settings, inputs.crop, warnings, inputs.start, models.upscaler
+        )

@@ -3,36 +3,44 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ..engine import solvers
 from ..engine.conditioning import Conditioning
-from ..engine.denoiser import Denoiser, Transformer
 from ..engine.devices import Ticker, check_finite
 from ..engine.kernels.kernel_set import KernelSet
 from ..engine.layout import BlockRunner, Layout
 from ..engine.progress import Progress
+from ..engine.sampling import solvers
+from ..engine.sampling.denoiser import Denoiser, Transformer
+from ..engine.sampling.upscaler import upscale
 from ..engine.weights import Branch, Weights
-from ..loaders.handles import Adapter
+from ..loaders.handles import Adapter, TransformerHandle
+from ..loaders.models.upscaler import UNIT as UPSCALER
 from ..memory import estimates
 from ..memory.kernel_cache import choose_kernels
 from ..memory.placement import Needs
 from ..memory.weight_cache import CACHE
 from . import forecast, needs, vae_stages
 from .job import Job
+from .request import Request
 
 PROBE_ROWS = 2048
 
 
 def kernels_for(
-    job: Job, device: torch.device, progress: Progress, forced: Mapping[str, str] | None = None
+    handle: TransformerHandle,
+    request: Request,
+    device: torch.device,
+    progress: Progress,
+    forced: Mapping[str, str] | None = None,
 ) -> KernelSet | None:
-    if not job.fast:
+    if request.kernels != "fast":
         return None
-    config, component = job.transformer.config, job.transformer.component
+    config, component = handle.config, handle.component
 
     def make_room() -> None:
         # By now the encoder may have filled a small card, and a GPU's trial runs a block of the model's widths.
@@ -41,10 +49,8 @@ def kernels_for(
             room += max(unit.nbytes for unit in component.units.values())
             CACHE.make_room(Needs("checking kernels", component, [], working=room), device)
 
-    lora = bool(job.transformer.adapters)
-    kernels = choose_kernels(
-        device, config, component.precision, job.request.attention, progress, forced, make_room, lora
-    )
+    lora = bool(handle.adapters)
+    kernels = choose_kernels(device, config, component.precision, request.attention, progress, forced, make_room, lora)
     for note in kernels.notes:
         progress.warn(note)
     return kernels
@@ -59,6 +65,25 @@ def _branches(adapters: Sequence[Adapter], held: Sequence[Weights]) -> dict[str,
     return merged
 
 
+def with_transformer(
+    handle: TransformerHandle,
+    stage: Needs,
+    kernels: KernelSet | None,
+    device: torch.device,
+    progress: Progress,
+    work: Callable[..., torch.Tensor],
+    runner: Callable[[Layout], BlockRunner] | None = None,
+) -> torch.Tensor:
+    """Holds the stage's weights while `work` runs. It gets the `Transformer`, and any further weights of the stage."""
+
+    def held(weights: Weights, adaln: Weights, *rest: Weights) -> torch.Tensor:
+        branches = _branches(handle.adapters, rest[: len(handle.adapters)])
+        model = Transformer(handle.config, weights, adaln.get("tables"), device, kernels, branches, runner)
+        return work(model, *rest[len(handle.adapters) :])
+
+    return CACHE.run(stage, device, progress, held, retry=runner is None)  # workers that share cannot retry alone
+
+
 def sample(
     job: Job,
     kernels: KernelSet | None,
@@ -68,35 +93,50 @@ def sample(
     runner_bytes: int = 0,
 ) -> torch.Tensor:
     """[batch, channels, 1, height, width]. The pictures are sampled one by one, so a batch needs no more memory."""
-    handle, config, grid, conditioning = job.transformer, job.transformer.config, job.transformer.grid, job.conditioning
+    config, schedule, conditioning, seeds = job.transformer.config, job.schedule, job.conditioning, job.request.seeds
     assert isinstance(conditioning, Conditioning)
-    posteriors = vae_stages.encode_references(job, conditioning, device, progress)
+    origins = list(itertools.islice(itertools.cycle(vae_stages.encode_start(job, device, progress)), len(seeds)))
+    if not schedule.steps:
+        return torch.cat([origin.latent for origin in origins])[:, :, None]  # type: ignore[misc]
+    followed = job.canvas if job.request.follows_picture and not job.start else None
+    posteriors = vae_stages.encode_references(job.vae, conditioning, followed, job.fast, device, progress)
     previewer = vae_stages.previewer(job.vae, device, progress) if progress.wants_preview else None
     sizes = [config.whole_patches(posterior.size) for posterior in posteriors]
+    canvases = [*[job.draft_latent] * bool(schedule.draft_steps), job.latent]
 
-    def picture(denoiser: Denoiser, tick: Ticker, seed: int) -> torch.Tensor:
-        x, references = solvers.Noise(seed, device).begin((1, config.in_channels, *job.latent), posteriors, sizes)
+    def picture(
+        denoiser: Denoiser, enlarge: solvers.Enlarge, tick: Ticker, seed: int, origin: solvers.Origin
+    ) -> torch.Tensor:
+        draws = solvers.Noise(seed, device)
+        noise, references = draws.begin((1, config.in_channels, *canvases[0]), posteriors, sizes)
         denoise: solvers.Denoise = functools.partial(denoiser, references=references)
         if previewer:
             denoise = previewer.watching(denoise, tick.pacer, progress.preview)
-        x = solvers.solve(denoise, x, grid.sigmas, grid.blended)
+
+        def after_drafts(draft: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return enlarge(draft, job.latent), draws.draw((1, config.in_channels, *job.latent))
+
+        x = solvers.sample(
+            denoise, schedule, solvers.updates(schedule, seed, device), origin.to(device), noise, after_drafts
+        )
         tick.pacer.finish()
         return check_finite(x.cpu(), "transformer")
 
-    def work(weights: Weights, adaln: Weights, *loras: Weights) -> torch.Tensor:
-        started, seeds = time.perf_counter(), job.request.seeds
-        branches = _branches(handle.adapters, loras)
-        model = Transformer(config, grid, weights, adaln.get("tables"), device, kernels, branches, runner)
-        tick = Ticker("sampling", len(seeds) * grid.steps * config.num_layers, device, progress)
+    def work(model: Transformer, upscaler: Weights | None = None) -> torch.Tensor:
+        enlarge: solvers.Enlarge = solvers.interpolated
+        if upscaler:
+            enlarge = functools.partial(upscale, upscaler.get(UPSCALER), job.vae.config)
+        started, tick = (
+            time.perf_counter(),
+            Ticker("sampling", len(seeds) * len(schedule.steps) * config.num_layers, device, progress),
+        )
         with contextlib.closing(
-            Denoiser(model, conditioning.segments, sizes, job.latent, len(seeds) * grid.steps, tick)
+            Denoiser(model, schedule, conditioning.segments, sizes, canvases, len(seeds), tick)
         ) as denoiser:
-            latents = torch.cat([picture(denoiser, tick, seed) for seed in seeds])
+            latents = [picture(denoiser, enlarge, tick, *each) for each in zip(seeds, origins, strict=True)]
         forecast.learn(job, device, time.perf_counter() - started)
-        return latents[:, :, None]
+        return torch.cat(latents)[:, :, None]
 
     stage = needs.of_sampling(job, kernels, device)
-    # Workers that share a picture cannot retry alone.
-    return CACHE.run(
-        dataclasses.replace(stage, working=stage.working + runner_bytes), device, progress, work, retry=runner is None
-    )
+    stage = dataclasses.replace(stage, working=stage.working + runner_bytes)
+    return with_transformer(job.transformer, stage, kernels, device, progress, work, runner)

@@ -6,11 +6,14 @@ import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from ..engine.conditioning import BOTH, Conditioning
 from ..engine.kernels.kernel_set import KernelSet
+from ..engine.pictures import masks
 from ..engine.progress import Progress
+from ..engine.sampling.solvers import Origin
 from ..engine.vae import autoencoder
 from ..engine.vae.preview import Previewer
 from ..engine.vae.tiles import Share
@@ -23,6 +26,8 @@ from ..memory.weight_cache import CACHE
 from . import needs
 from .job import Job
 from .request import Size
+
+PATCH = 2  # latent pixels along a token's side
 
 
 def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
@@ -52,13 +57,55 @@ def whole_tokens(size: Size, canvas: Size, multiple: int) -> Size:
 
 
 def encode_references(
-    job: Job, conditioning: Conditioning, device: torch.device, progress: Progress
+    vae: VaeHandle,
+    conditioning: Conditioning,
+    followed: Size | None,
+    fast: bool,
+    device: torch.device,
+    progress: Progress,
 ) -> list[autoencoder.Posterior]:
+    """`followed` is the canvas, if it follows Picture 1."""
     pictures = [reference.pixels for reference in conditioning.latent_references]
-    if job.request.follows_picture and conditioning.references[0].use == BOTH:
+    if followed and pictures and conditioning.references[0].use == BOTH:
         # Stock crops a reference to whole tokens, so the edit would come back zoomed by up to 31 pixels.
-        pictures[0] = resize(pictures[0], whole_tokens(job.outline.references[0], job.canvas, job.multiple))
-    return [encode_picture(job.vae, pixels, job.fast, device, progress) for pixels in pictures]
+        pictures[0] = resize(pictures[0], whole_tokens(conditioning.outline.references[0], followed, vae.ratio * PATCH))
+    encoded = [
+        autoencoder.Posterior(each.values, vae.config if each.moments else None) for each in conditioning.encoded
+    ]
+    return [encode_picture(vae, pixels, fast, device, progress) for pixels in pictures] + encoded
+
+
+def encode_start(job: Job, device: torch.device, progress: Progress) -> list[Origin]:
+    """On the CPU, one for each picture of the start."""
+    if not job.start or (job.start.mask is None and job.schedule.sigmas[0] == 1):
+        return [Origin()]
+    origins = []
+    for start in map(job.start.item, range(len(job.start))):
+        latent = start.latents
+        if start.pixels is not None:
+            latent = encode_picture(job.vae, resize(start.pixels[0], job.canvas), job.fast, device, progress).mean()
+        # The maximum, so that every latent pixel that the mask touches may change.
+        origins.append(
+            Origin(latent, None if start.mask is None else F.adaptive_max_pool2d(start.mask[None], job.latent))
+        )
+    return origins
+
+
+@torch.inference_mode()
+def paste_back(job: Job, pixels: torch.Tensor) -> torch.Tensor:
+    """What was not to change gets its own pixels again."""
+    if job.crop:
+        stitched = (masks.stitch(picture[None].float().div_(255), job.crop) for picture in pixels)
+        # Rounded down, as ComfyUI's Save Image does, so that a soft mask gives the graph's bytes.
+        return torch.cat([picture.mul_(255).clamp_(0, 255).byte() for picture in stitched])
+    for index, picture in enumerate(pixels if job.start else ()):
+        start = job.start.item(index)  # type: ignore[union-attr]
+        if start.pixels is not None and not job.schedule.steps:
+            picture.copy_(resize(start.pixels[0], job.size))
+        elif start.pixels is not None and start.mask is not None:
+            mask = F.interpolate(start.mask[None], job.size[::-1], mode="area")[0, 0, ..., None]
+            picture.copy_(torch.lerp(resize(start.pixels[0], job.size).float(), picture.float(), mask).round_())
+    return pixels
 
 
 def previewer(vae: VaeHandle, device: torch.device, progress: Progress) -> Previewer:

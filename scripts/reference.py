@@ -123,9 +123,8 @@ def breaks(frozen: dict, current: dict) -> list[str]:
         if len(new["inputs"]) < len(old["inputs"]):
             problems.append(f"{name}: an input is gone")
         for before, after in zip(old["inputs"], new["inputs"], strict=False):
-            same = all(
-                before.get(key) == after.get(key) for key in ("name", "type", "default", "control_after_generate")
-            )
+            same = all(before.get(key) == after.get(key) for key in ("name", "default", "control_after_generate"))
+            same &= set(before["type"].split(",")) <= set(after["type"].split(","))
             wider = after.get("min", 0) <= before.get("min", 0) and after.get("max", 0) >= before.get("max", 0)
             wider &= set(before.get("options", [])) <= set(after.get("options", []))
             if not (same and wider and after["optional"] >= before["optional"]):

@@ -14,6 +14,7 @@ COMMANDS = {
     "serve": "offer OpenAI-style routes without ComfyUI",
     "doctor": "check the device, libraries, kernels and models",
     "verify": "check your weights on your device against diffusers and transformers",
+    "convert": "move a workflow for ComfyUI's built-in nodes to the pack's loaders",
     "download": "fetch the weights",
     "bench": "check and time the kernels, with no weights",
 }

@@ -1,7 +1,6 @@
 """Works through a list of prompts into a folder. A picture's name tells what it is, so a second run carries on."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import json
@@ -29,7 +28,6 @@ from ..models import Models
 from ..runner import Runner
 from .prompt_file import Line
 
-_DEFAULTS = Request().settings
 _SIZE = {"size", "width", "height"}
 
 
@@ -89,26 +87,26 @@ class Batch:
         self,
         output: Path,
         defaults: Mapping[str, Any],
-        pictures: Sequence[Path],
-        mask: Path | None,
+        pictures: Mapping[str, Any],
         folder: Path,
         numbered: bool,
     ) -> None:
-        """A line's own fields replace `defaults`, `pictures` and `mask`. Its paths start from `folder`."""
-        self.output, self.defaults, self.pictures, self.mask = output, defaults, pictures, mask
+        """A line's fields replace `defaults` and `pictures` (images, start, mask). Its paths start from `folder`."""
+        self.output, self.defaults, self.pictures = output, defaults, pictures
         self.folder, self.numbered = folder, numbered
         self.made = self.skipped = self.failed = self.planned = 0
         self._seconds: dict[str, float] = defaultdict(float)
         self._warned: set[str] = set()
         self._content: Callable[[Any], str] = functools.cache(_content)
         # A bad option is one error, not one for each line.
-        fields.request_from({**defaults, "prompt": "-"}, pictures or [b""], mask, _say)
-        for path in (*pictures, *filter(None, [mask])):
+        lenient = {"images": pictures["images"] or [b""], "start": pictures["start"] or b""}
+        fields.request_from({**defaults, "prompt": "-"}, _say, **lenient)
+        for path in filter(None, [*pictures["images"], pictures["start"], pictures["mask"]]):
             images.count_pixels(path, str(path))
 
     def here(self, lines: Sequence[Line], wanted: Mapping[str, Any], hardware: Mapping[str, Any]) -> None:
         models = Models.choose(**wanted)
-        identity = json.loads(json.dumps(dataclasses.asdict(models)))
+        identity = json.loads(json.dumps(models.described()))
         if not (tasks := self._plan(lines, identity)):
             return
         with contextlib.closing(Runner(models, **hardware)) as runner, contextlib.closing(_Bar()) as bar:
@@ -147,13 +145,12 @@ class Batch:
         own = fields.present(line.fields)
         if {"image", "images"} <= own.keys():
             raise KilnError("It has both image and images. Give one list, as images.")
-        named, masked = own.pop("images", own.pop("image", None)), own.pop("mask", None)
-        named = [named] if named is not None and not isinstance(named, list) else named
-        pictures = self.pictures if named is None else [self._path(name) for name in named]
-        mask = self.mask if masked is None else self._path(masked)
+        pictures = dict(self.pictures) | {name: self._path(own.pop(name)) for name in ("start", "mask") if name in own}
+        if (named := own.pop("images", own.pop("image", None))) is not None:
+            pictures["images"] = [*map(self._path, named if isinstance(named, list) else [named])]
         replaced = _SIZE if "size" in own else {"size"} if {"width", "height"} <= own.keys() else set()
         given = {name: value for name, value in self.defaults.items() if name not in replaced} | own
-        return fields.request_from(given, pictures, mask, functools.partial(self._warn, line.number)), "seed" in given
+        return fields.request_from(given, functools.partial(self._warn, line.number), **pictures), "seed" in given
 
     def _path(self, name: object) -> Path:
         if not isinstance(name, str):
@@ -170,14 +167,15 @@ class Batch:
         for line in lines:
             try:
                 asked, seeded = self._request(line)
-                contents = [*map(self._content, asked.images)], asked.mask and self._content(asked.mask)
+                contents: list[Any] = [[*map(self._content, asked.images)], asked.mask and self._content(asked.mask)]
+                contents += [self._content(asked.start)] if asked.start else []
             except KilnError as error:
                 self._fail(line.number, error)
                 continue
             for request in map(asked.single, asked.seeds):
                 # Not the line's number, so that lines can be added and moved between runs. A setting at its default
                 # is left out, so that a later version's new settings rename nothing.
-                settings = {name: value for name, value in request.settings.items() if value != _DEFAULTS[name]}
+                settings = request.changed
                 settings["seed"] = request.seed if seeded else None
                 soft_start = settings.pop("soft_start", False)
                 what = json.dumps([request.prompt, settings, soft_start, contents, models], sort_keys=True)

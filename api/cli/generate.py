@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", help="the file's, if it is neither UTF-8 nor UTF-16, such as gbk")
     add("--output", "-o", type=Path, default=Path("output"), metavar="FOLDER", help="default: output")
     add("--image", "-i", type=Path, action="append", default=[], help="<Picture 1>, then <Picture 2> and so on")
-    add("--mask", type=Path, help="a PNG that is transparent where Picture 1 may change")
+    add("--start", type=Path, help="a picture to rework in place of pure noise; see --denoise")
+    add("--mask", type=Path, help="a PNG that is transparent where --start, or else Picture 1, may change")
     add("--size", metavar="WxH", help="default: that of Picture 1, or 2048x2048")
     add("--count", "-n", dest="n", type=int, help="pictures for each prompt, from seed, seed + 1, ... (default: 1)")
     for name in SETTINGS:
@@ -65,7 +66,13 @@ def run(args: argparse.Namespace) -> int:
 
     defaults = {name: getattr(args, name) for name in FIELDS if name != "prompt" and getattr(args, name) is not None}
     folder = Path(args.file).parent if args.file else Path()
-    batch = Batch(args.output.expanduser(), defaults, args.image, args.mask, folder, numbered=args.file is not None)
+    batch = Batch(
+        args.output.expanduser(),
+        defaults,
+        {"images": args.image, "start": args.start, "mask": args.mask},
+        folder,
+        numbered=args.file is not None,
+    )
     try:
         if args.server:
             batch.on_server(lines, args.server, options.models(args))

@@ -26,6 +26,7 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     add("--model", help=f"a path, or a name such as {MINIATURE} (default: H3_KILN_MODEL, or {OFFICIAL})")
     add("--encoder", help="the text encoder, if it is not the model's own")
     add("--vae", help="the VAE, if it is not the model's own")
+    add("--upscaler", metavar="FILE", help="the latent upscaler that enlarges drafts (default: interpolation)")
     add("--precision", choices=TRANSFORMER_PRECISIONS, help="the transformer's (default: auto)")
     add("--encoder-precision", choices=ENCODER_PRECISIONS, help="default: auto")
     add(

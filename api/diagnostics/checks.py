@@ -1,8 +1,6 @@
 """What `h3-kiln doctor` looks at. Any library may be the broken one, so each check imports its own."""
 
-import functools
 import importlib.util
-import io
 import os
 import platform
 import shutil
@@ -52,6 +50,8 @@ def examine(
         if kernels:
             yield "Kernels", guarded(lambda: check_kernels(device, wanted))
     if server:
+        from .server_checks import check_comfyui
+
         yield "ComfyUI", guarded(lambda: check_comfyui(server))
 
 
@@ -326,38 +326,3 @@ def check_kernels(device: "torch.device", wanted: Mapping[str, Any]) -> Findings
                     yield Finding(OK, f"attention={attention} works")
                 except KilnError as error:
                     yield Finding(NOTE, str(error))
-
-
-def check_comfyui(url: str) -> Findings:
-    """The routes queue real graphs, so these two pictures try the nodes, the queue and core's picture nodes."""
-    from PIL import Image
-
-    from ...pipeline import images
-    from ...pipeline.request import Request
-    from ..http.client import Remote
-
-    remote = Remote(
-        url,
-        {"model": MINIATURE, "encoder": MINIATURE, "vae": MINIATURE}
-        | dict.fromkeys(("precision", "encoder_precision"), "auto"),
-    )
-    version = remote.call(f"{remote.url}/system_stats")[2].get("system", {}).get("comfyui_version")
-    if not version:
-        raise KilnError(f"{remote.url} is not a ComfyUI. Give --server the address that you open in the browser.")
-    yield Finding(OK, f"ComfyUI {version} at {remote.url} has loaded the pack")
-    made = functools.partial(remote.make, waiting=lambda text: print(f"  waiting {text}", flush=True))
-    request = Request(prompt="a red circle on a blue background", width=256, height=256, min_canvas=32)
-    png = made(request)[0]
-    picture = Image.open(io.BytesIO(png))
-    if picture.size != (256, 256) or all(low == high for low, high in picture.getextrema()):  # type: ignore[misc]
-        raise KilnError("The miniature gave a blank or misshapen picture there. Read ComfyUI's log, and report it.")
-    yield Finding(OK, "The miniature made a picture there, now in the output folder under h3-kiln")
-    mask, kept = Image.new("RGBA", picture.size, "black"), (0, 0, 256, 64)
-    mask.paste((0, 0, 0, 0), (64, 64, 192, 192))
-    edit = request.replace(prompt="make the shape in <Picture 1> green", images=(png,), mask=images.encode(mask))
-    edited = Image.open(io.BytesIO(made(edit)[0]))
-    if edited.crop(kept).tobytes() != picture.crop(kept).tobytes() or edited.tobytes() == picture.tobytes():
-        raise KilnError(
-            "A masked edit there did not change the masked area alone. Report this, with ComfyUI's version."
-        )
-    yield Finding(OK, "A masked edit changed only what was masked")

@@ -62,7 +62,7 @@ def verify(
 ) -> Iterator[tuple[str, Findings]]:
     device, models = find_device(device_choice), Models.choose(**wanted)
     size = size or ("256x256" if models.model == MINIATURE else "2048x2048")
-    request = request_from({"prompt": PROMPT, "size": size, "min_canvas": 32, "seed": 0}, (), None, print)
+    request = request_from({"prompt": PROMPT, "size": size, "min_canvas": 32, "seed": 0}, print)
     handles, named = models.open(locate), models.by_name(locate)
     job = Planner()(handles, request)
     probe = job.replace(
@@ -171,7 +171,7 @@ def _transformer(job: Job, device: torch.device) -> Findings:
     executor, progress, findings = LocalExecutor(device), Progress(), list[Finding]()
     fast = executor.run([job], progress)[0]
     kernels, job = (
-        sampling.kernels_for(job, device, progress),
+        sampling.kernels_for(job.transformer, job.request, device, progress),
         fast.job.replace(request=job.request.replace(kernels="reference")),
     )
     assert kernels
@@ -193,7 +193,11 @@ def _transformer(job: Job, device: torch.device) -> Findings:
 def _vae(job: Job, device: torch.device) -> Findings:
     handle, config, progress = job.vae, job.vae.config, Progress()
     (result,) = LocalExecutor(device).run([job], progress)
-    kernels, pixels, latent = sampling.kernels_for(job, device, progress), result.pixels[0], result.latents[:, :, 0]
+    kernels, pixels, latent = (
+        sampling.kernels_for(job.transformer, job.request, device, progress),
+        result.pixels[0],
+        result.latents[:, :, 0],
+    )
 
     def work(weights: Weights) -> list[Finding]:
         decoder, encoder = weights.get("decoder"), weights.get("encoder")

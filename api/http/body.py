@@ -1,6 +1,7 @@
 """Reads a request's JSON or form within the limits. Uploads go to disk as they arrive."""
 
 import asyncio
+import base64
 import json
 import re
 from collections.abc import AsyncIterator
@@ -18,15 +19,17 @@ from .errors import ApiError, client_left
 MAX_TEXT_BYTES = 2 * 10**6
 MAX_BODY_BYTES = 200 * 10**6
 MAX_PARTS = 64
+SINGLE = ("start", "mask")
 UPLOAD_SECONDS = 300
 _CHUNK = 2**18
+_BASE64 = re.compile(rb";base64,[A-Za-z0-9+/=\\]*+")
 
 
 @dataclass
 class Body:
     fields: dict[str, Any] = field(default_factory=dict)
     images: list[Path] = field(default_factory=list)
-    mask: Path | None = None
+    single: dict[str, Path] = field(default_factory=dict)  # start and mask
     names: dict[Path, str] = field(default_factory=dict)  # as the client called them
 
 
@@ -50,7 +53,7 @@ async def read_body(request: web.Request, folder: Path) -> Body:
         async with asyncio.timeout(UPLOAD_SECONDS):
             if request.content_type == "multipart/form-data":
                 return await _form(request, folder)
-            return Body(parse_object(await _text(request), "The body"))
+            return await asyncio.to_thread(_json, await _text(request), folder)
     except TimeoutError as error:
         raise ApiError(408, "timeout", f"The body did not arrive in {UPLOAD_SECONDS} s. Send less.") from error
     except ConnectionError as error:
@@ -64,12 +67,46 @@ async def read_body(request: web.Request, folder: Path) -> Body:
 
 
 async def _text(request: web.Request) -> bytes:
-    _check(request.content_length or 0, MAX_TEXT_BYTES, "A JSON body")
-    data = bytearray()
+    """Only data URLs may take a JSON body past the limit on text."""
+    _check(request.content_length or 0, MAX_BODY_BYTES, "The body")
+    data, limit = bytearray(), MAX_TEXT_BYTES
     async for chunk in request.content.iter_chunked(_CHUNK):
         data += chunk
-        _check(len(data), MAX_TEXT_BYTES, "A JSON body")
+        limit = MAX_BODY_BYTES if limit == MAX_BODY_BYTES or data.find(b";base64,", -len(chunk) - 8) >= 0 else limit
+        _check(len(data), limit, "A JSON body")
     return bytes(data)
+
+
+def _json(text: bytes, folder: Path) -> Body:
+    _check(len(_BASE64.sub(b"", text)), MAX_TEXT_BYTES, "A JSON body's text")
+    body = Body(parse_object(text, "The body"))
+
+    def store(name: str, value: Any) -> Path:
+        path = folder / f"upload-{len(body.names)}"
+        path.write_bytes(from_data_url(name, value.get("image_url", value) if isinstance(value, dict) else value))
+        body.names[path] = f"{name}-{len(body.names) + 1}.png"
+        return path
+
+    for name in ("images", "image"):
+        given = body.fields.pop(name, None) or []
+        if len(listed := given if isinstance(given, list) else [given]) + len(body.images) > MAX_PICTURES:
+            raise KilnError(f"The model takes {MAX_PICTURES} pictures at most. Remove some.", name)
+        body.images += [store(name, each) for each in listed]
+    body.single = {name: store(name, value) for name in SINGLE if (value := body.fields.pop(name, None))}
+    return body
+
+
+def from_data_url(name: str, url: object) -> bytes:
+    if not isinstance(url, str) or not (head := re.match(r"data:[^,]{0,200};base64,", url)):
+        raise KilnError(
+            f"{name} is {url!r:.60}. Other URLs and file ids are never fetched: send the picture itself, as "
+            "data:image/png;base64,... or as a file in a multipart form to /v1/images/edits.",
+            name,
+        )
+    try:
+        return base64.b64decode(url[head.end() :])
+    except ValueError as error:
+        raise KilnError(f"{name} is not valid base64 ({error}). Send the whole data URL.", name) from error
 
 
 async def _form(request: web.Request, folder: Path) -> Body:
@@ -88,10 +125,10 @@ async def _form(request: web.Request, folder: Path) -> Body:
         if parts > MAX_PARTS or not isinstance(part, BodyPartReader) or not part.name:
             raise KilnError(f"A form has at most {MAX_PARTS} parts, each with a name and none nested.")
         name = part.name
-        if name in body.fields or (name == "mask" and body.mask):
+        if name in body.fields or name in body.single:
             raise KilnError(f"{name:.80} is given twice. Give it once.", name)
-        if name == "mask" or re.fullmatch(r"image(\[\d*\])?", name):
-            if name != "mask" and len(body.images) == MAX_PICTURES:
+        if name in SINGLE or re.fullmatch(r"image(\[\d*\])?", name):
+            if name not in SINGLE and len(body.images) == MAX_PICTURES:
                 raise KilnError(f"The model takes {MAX_PICTURES} pictures at most. Remove some.", "image")
             if name[6:-1] not in ("", str(len(body.images))):
                 raise KilnError(f"{name:.80} is out of order. Number the pictures from 0, or use image[].", "image")
@@ -101,13 +138,17 @@ async def _form(request: web.Request, folder: Path) -> Body:
                     file.write(chunk)
             if not part.filename and not path.stat().st_size:  # a browser's file input that was left empty
                 continue
+            if not part.filename and path.read_bytes()[:4] in (b"data", b"http"):
+                path.write_bytes(from_data_url(name, path.read_text()))
             body.names[path] = re.split(r"[/\\]", part.filename or f"{name}.png")[-1][:255]
-            if name == "mask":
-                body.mask = path
+            if name in SINGLE:
+                body.single[name] = path
             else:
                 body.images.append(path)
         elif part.filename and name != "prompt":
-            raise KilnError(f"A file was sent as {name:.80}. Send pictures as image or image[], a mask as mask.", name)
+            raise KilnError(
+                f"A file was sent as {name:.80}. Send pictures as image or image[], or as start or mask.", name
+            )
         else:
             data = bytearray()
             async for chunk in chunks(part):

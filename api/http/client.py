@@ -56,7 +56,7 @@ class Remote:
         """One picture's PNG, and the warnings. The request's pictures are paths or bytes."""
         fields = request.settings | {"prompt": request.prompt, "models": json.dumps(self._wanted)}
         fields["n"] = fields.pop("batch_size")
-        sources = [*(("image[]", image) for image in request.images), ("mask", request.mask)]
+        sources = [*(("image[]", image) for image in request.images), ("start", request.start), ("mask", request.mask)]
         files = [(part, _named(part, source)) for part, source in sources if source is not None]
         body = {"data": fields, "files": files} if files else {"json": fields}
         while True:

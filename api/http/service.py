@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import dataclasses
 import functools
 import hmac
 import io
@@ -176,17 +175,20 @@ class Service:
 
     async def _answer(self, route: str, request: web.Request, body: Body, folder: Path, started: float) -> web.Response:
         given, warnings = fields.present(body.fields), list[str]()
-        if route == "edits" and not body.images:
-            raise KilnError("An edit needs a picture. Send a multipart form with files as image or image[].", "image")
-        if route == "generations" and (body.images or given.keys() & {"image", "images", "mask"}):
+        if route == "edits" and not body.images and "start" not in body.single:
+            raise KilnError(
+                "An edit needs a picture. Send files as image or image[] in a form, or data URLs as images in JSON.",
+                "image",
+            )
+        if route == "generations" and body.images:
             raise KilnError("This route takes no pictures. Send them to /v1/images/edits.", "image")
         wanted = given.get("models", {})
         models = self.backend.models(
             wanted if isinstance(wanted, dict) else http_body.parse_object(str(wanted), "models")
         )
         reply = _Reply.take(given, models, warnings.append)
-        asked = runnable = fields.request_from(given, body.images, body.mask, warnings.append)
-        if body.images:
+        asked = runnable = fields.request_from(given, warnings.append, images=body.images, **body.single)
+        if asked.sources:
             async with self._decoding:
                 runnable = await asyncio.to_thread(_normalised, asked, folder, warnings.append)
 
@@ -255,6 +257,7 @@ class Service:
         models = self.backend.models({})
         limits = {
             "n": MAX_N,
+            "steps": Request.described()["steps"]["maximum"],
             "images": MAX_PICTURES,
             "json_bytes": http_body.MAX_TEXT_BYTES,
             "body_bytes": http_body.MAX_BODY_BYTES,
@@ -266,8 +269,8 @@ class Service:
             {
                 "model": MODEL,
                 "params": _params(models, Request()) | {"size": "{}x{}".format(*Request().size(None))},
-                "request_fields": [*fields.FIELDS, *REPLY_FIELDS],
-                "models": dataclasses.asdict(models),
+                "request_fields": [*fields.FIELDS, "start", *REPLY_FIELDS],
+                "models": models.described(),
                 "limits": limits,
             }
         )
@@ -298,7 +301,8 @@ class Service:
 
 def _params(models: Models, request: Request) -> dict[str, Any]:
     return {
-        "num_inference_steps": fields.STEPS,
+        "num_inference_steps": request.steps,
+        **fields.among(request.settings, ("draft_steps", "method", "denoise")),
         "guidance": fields.GUIDANCE,
         "text_encoder": models.encoder,
         "min_canvas": request.min_canvas,

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import secrets
 import signal
 import sys
@@ -55,7 +54,7 @@ class Standalone:
             output.mkdir(parents=True, exist_ok=True)
 
     def models(self, wanted: Mapping[str, Any]) -> Models:
-        served = dataclasses.asdict(self._named)
+        served = self._named.described()
         if any(name not in served or served[name] != value for name, value in wanted.items()):
             raise KilnError(f"This server keeps to {self._named.model}. Leave models out, or restart it.", "models")
         return self._named
@@ -89,7 +88,7 @@ class Standalone:
     async def warm_up(self, size: str, report: ProgressFile) -> None:
         # A prompt that no cache knows, or the encoder would stay unread until the first request.
         fields = {"prompt": f"a grey square, number {random_seed()}", "size": size, "min_canvas": 32}
-        request, phase = request_from(fields, (), None, print), "loading"
+        request, phase = request_from(fields, print), "loading"
 
         def heard(stage: str, part: float) -> None:
             nonlocal phase

@@ -36,13 +36,15 @@ class Posterior:
     """An encoded picture. Each seed draws its own sample from it."""
 
     moments: torch.Tensor  # [1, 2 x channels, height, width] on the CPU
-    config: Config
+    config: Config | None  # None if `moments` is a plain normalised latent, which draws nothing
 
     @property
     def size(self) -> tuple[int, int]:
         return self.moments.shape[2], self.moments.shape[3]
 
     def sample(self, generator: torch.Generator, device: torch.device) -> torch.Tensor:
+        if self.config is None:
+            return self.moments.to(device)
         drawn = DiagonalGaussianDistribution(self.moments.to(device)).sample(generator)
         return self._normalised(drawn.half().float())  # stock rounds through fp16
 
@@ -50,6 +52,7 @@ class Posterior:
         return self._normalised(self.moments.chunk(2, dim=1)[0])
 
     def _normalised(self, latent: torch.Tensor) -> torch.Tensor:
+        assert self.config
         mean, std = (_channels(self.config[name], latent.device) for name in ("latents_mean", "latents_std"))
         return (latent - mean) / std
 

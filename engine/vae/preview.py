@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from ..devices import Pacer
-from ..solvers import Denoise
+from ..sampling.solvers import Denoise, estimate
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Previewer:
 
         def watched(x: torch.Tensor, sigma: float, next_sigma: float) -> torch.Tensor:
             velocity = denoise(x, sigma, next_sigma)
-            colours = (x + sigma * velocity)[0].permute(1, 2, 0) @ self.weight[:-1] + self.weight[-1]
+            colours = estimate(x, velocity, sigma)[0].permute(1, 2, 0) @ self.weight[:-1] + self.weight[-1]
             # On a GPU the copy is only queued, so it is read once the device has caught up.
             colours = colours.clamp_(0, 255).to(torch.uint8).to("cpu", non_blocking=x.is_cuda)
             pacer.then(lambda: show(Image.fromarray(colours.contiguous().numpy())))

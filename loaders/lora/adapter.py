@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # it imports diffusers, and ComfyUI imports this file as it s
 
 _FUSED = ("q", "k", "v")
 _UNIT = "matrices"
+_PDMD_SIZES = {1_383_680_256: "pdmd_image", 1_383_680_648: "pdmd_video", 1_956_194_168: "pdmd_video"}
 _FEW_STEPS = re.compile(r"dmd|turbo|lightning|lightx2v|(?<![a-z0-9])[1-8][-_ ]?(steps?|nfe)(?![a-z])", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Lora:
     qkv_order: str  # as the user gave it
     component: Component
     pairs: Sequence[Pair] = field(repr=False)
+    few_step: str | None = None
 
     @property
     def label(self) -> str:
@@ -88,11 +90,6 @@ def with_lora(
             f"{', '.join(left[:3])}{f' and {len(left) - 3} more' if len(left) > 3 else ''}. Only the attention and "
             "feed-forward layers of the blocks and the token refiner take LoRAs, so the effect will differ."
         )
-    if _is_few_step(name, header, matched):
-        warn(
-            f"{name} looks like a few-step LoRA, such as pDMD. Those need a schedule of their own, and H3 Kiln runs "
-            f"the checkpoint's {handle.grid.steps} steps, so expect a worse picture and no gain in speed."
-        )
     interleaved = qkv_order == "interleaved"
     if qkv_order == "auto" and any(pair.peft and pair.parts == _FUSED for pair in matched):
         interleaved = True
@@ -103,7 +100,8 @@ def with_lora(
     unit = _unit(matched, config.num_attention_heads if interleaved else 1, name)
     options = digest(interleaved and config.num_attention_heads, [pair.layer for pair in matched])
     component = Component("lora", name, "bf16", (header.file,), {_UNIT: unit}, options)
-    return replace(handle, adapters=(*handle.adapters, Lora(location, float(strength), qkv_order, component, matched)))
+    lora = Lora(location, float(strength), qkv_order, component, matched, _few_step(name, header, matched))
+    return replace(handle, adapters=(*handle.adapters, lora))
 
 
 def _check_shape(pair: Pair, config: TransformerConfig, name: str) -> None:
@@ -118,12 +116,17 @@ def _check_shape(pair: Pair, config: TransformerConfig, name: str) -> None:
         raise KilnError(f"{name} is quantised to integers, which H3 Kiln does not read in a LoRA. Use its 16-bit form.")
 
 
-def _is_few_step(name: str, header: Header, pairs: Sequence[Pair]) -> bool:
-    titles = [name, *(header.metadata.get(key, "") for key in ("name", "ss_output_name", "modelspec.title"))]
-    # pDMD's ComfyUI file joins three LoRAs of rank 128 in each qkv, and its diffusers file has a generic name.
+def _few_step(name: str, header: Header, pairs: Sequence[Pair]) -> str | None:
+    if known := _PDMD_SIZES.get(header.file.size):
+        return known
+    title = " ".join([name, *(header.metadata.get(key, "") for key in ("name", "ss_output_name", "modelspec.title"))])
+    # The video one's ComfyUI file joins three LoRAs of rank 128 in each qkv, and its diffusers file has a generic name.
     ranks = {(pair.parts == _FUSED, pair.down.shape[0]) for pair in pairs}
-    pdmd = ranks == {(True, 384), (False, 128)} or (ranks == {(False, 128)} and header.file.path.stem == "lora_model_0")
-    return pdmd or any(_FEW_STEPS.search(title) for title in titles)
+    if ranks == {(True, 384), (False, 128)} or (ranks == {(False, 128)} and header.file.path.stem == "lora_model_0"):
+        return "pdmd_video"
+    if "pdmd" in title.lower():
+        return "pdmd_image" if "image" in title.lower() and "nfe" not in title.lower() else "pdmd_video"
+    return "unknown" if _FEW_STEPS.search(title) else None
 
 
 def _unit(pairs: Sequence[Pair], groups: int, name: str) -> Unit:

@@ -10,7 +10,7 @@ from diffusers import MiniMaxH3ImageTransformer2DModel
 
 from ...engine.formats import FORMATS, matrix_from
 from ...engine.formats.base import scratch_bytes
-from ...engine.schedule import RELEASED_SIGMAS, Grid
+from ...engine.sampling.schedule import RELEASED_SIGMAS, Grid
 from ...engine.weights import Block, Dense, Stem, Tensors, TransformerConfig
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, plain_unit
@@ -18,7 +18,7 @@ from ..find import INDEX, Location
 from ..handles import TransformerHandle
 from ..safetensors.header import Catalogue, concat
 from ..safetensors.reader import read
-from .adaln import adaln_component, stock_embedder
+from .adaln import Basis, adaln_component, stock_embedder
 from .checkpoint import Checkpoint, blaming, check_tensors, shapes_of
 
 NORMS = ("norm1", "norm2", "norm_q", "norm_k")
@@ -135,11 +135,12 @@ def open_folder(location: Location, precision: str) -> TransformerHandle:
     grid = _grid(checkpoint, skeleton.config.num_pdd_heads)
     projections = [_pair(tensors, f"transformer_blocks.{i}.adaln_proj.linear") for i in range(config.num_layers)]
     final = _pair(tensors, "norm_out.linear")
-    adaln = adaln_component(location.name, checkpoint.files, grid, stock_embedder(tensors), projections, final)
+    basis = Basis.fit(embedder := stock_embedder(tensors))
+    adaln = adaln_component(location.name, checkpoint.files, grid, embedder, basis, projections, final)
     units = {"stem": _hub_stem(tensors, grid.steps)}
     for i, name in enumerate(config.refiner_units):
         units[name] = block_unit(_hub_block(leaves(tensors, f"token_refiner.refiner_blocks.{i}.")))
     for i, name in enumerate(config.block_units):
         units[name] = block_unit(_hub_block(leaves(tensors, f"transformer_blocks.{i}.")), precision)
     component = Component("transformer", location.name, precision, tuple(checkpoint.files), units)
-    return TransformerHandle(location, component, config, grid, adaln)
+    return TransformerHandle(location, component, config, grid, adaln, grid_only=not basis.smooth)

@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 
 from ...engine.layout import MODALITIES
-from ...engine.schedule import RELEASED_SIGMAS, Grid
+from ...engine.sampling.schedule import RELEASED_SIGMAS, Grid
 from ...engine.weights import Stem, Tensors, TransformerConfig
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, plain_unit
 from ..find import Location
 from ..handles import TransformerHandle
-from ..models.adaln import Embedder, adaln_component
+from ..models.adaln import Basis, Embedder, adaln_component
 from ..models.transformer import block_unit, leaves
 from ..safetensors.header import AGAIN, Entry, Header
 from ..safetensors.reader import read
@@ -40,8 +40,8 @@ def handle(location: Location, header: Header, precision: str) -> TransformerHan
 
     projections = [projection(f"blocks.{i}") for i in range(config.num_layers)]
     embedder = _embedder(layers.tensors["adaln_t_table"])
-    final = projection("final_layer")
-    adaln = adaln_component(location.name, [header.file], grid, embedder, projections, final, torch.float32)
+    basis, final = Basis.fit(embedder), projection("final_layer")
+    adaln = adaln_component(location.name, [header.file], grid, embedder, basis, projections, final, torch.float32)
     units = {"stem": _stem(layers, grid.steps)}
     for i, name in enumerate(config.refiner_units):
         units[name] = _block(layers, f"token_refiner.blocks.{i}", "bf16")
@@ -49,7 +49,7 @@ def handle(location: Location, header: Header, precision: str) -> TransformerHan
         # A block that a quantised file leaves in bf16 stays so.
         units[name] = _block(layers, f"blocks.{i}", "bf16" if layers.markers else precision)
     component = Component("transformer", location.name, precision, (header.file,), units)
-    return TransformerHandle(location, component, config, grid, adaln)
+    return TransformerHandle(location, component, config, grid, adaln, grid_only=not basis.smooth)
 
 
 def _config(layers: Layers) -> TransformerConfig:

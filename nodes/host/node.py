@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
@@ -15,17 +16,20 @@ ERRORS: dict[str, KilnError | None] = {}
 
 class Node(io.ComfyNode):
     def __init_subclass__(cls) -> None:
-        own: Any = vars(cls).get("execute")
-        if own is None or hasattr(own.__func__, "__wrapped__"):  # ComfyUI clones a node's class for each run
-            return
+        for name in ("execute", "check_lazy_status"):
+            own: Any = vars(cls).get(name)
+            if own and not hasattr(own.__func__, "__wrapped__"):  # ComfyUI clones a node's class for each run
+                setattr(cls, name, classmethod(_recording(own.__func__)))
 
-        @functools.wraps(own.__func__)
-        def execute(node: type, **inputs: Any) -> io.NodeOutput:
-            try:
-                return own.__func__(node, **inputs)
-            except KilnError as error:
-                if (context := get_executing_context()) and context.prompt_id in ERRORS:
-                    ERRORS[context.prompt_id] = copy.copy(error)  # without the traceback, which holds tensors
-                raise
 
-        cls.execute = classmethod(execute)
+def _recording(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def recorded(node: type, **inputs: Any) -> Any:
+        try:
+            return method(node, **inputs)
+        except KilnError as error:
+            if (context := get_executing_context()) and context.prompt_id in ERRORS:
+                ERRORS[context.prompt_id] = copy.copy(error)  # without the traceback, which holds tensors
+            raise
+
+    return recorded

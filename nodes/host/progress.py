@@ -71,3 +71,15 @@ class NodeProgress(Progress):
         if context := get_executing_context():
             server = PromptServer.instance
             server.send_sync("h3-kiln.progress", {"node": context.node_id, "text": text}, server.client_id)
+
+
+class CoreNodeProgress(NodeProgress):
+    """For work inside one of core's nodes, whose result cannot carry our text."""
+
+    def warn(self, text: str) -> None:
+        super().warn(text)
+        if context := get_executing_context():
+            PromptServer.instance.send_progress_text("\n".join(self.lines), context.node_id)
+
+    def _show(self) -> None:
+        pass

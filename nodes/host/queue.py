@@ -9,9 +9,12 @@ from typing import Any
 
 import execution
 import folder_paths
+from aiohttp import web
 from server import PromptServer
 
+from ...api.convert import convert
 from ...api.graph import graph
+from ...api.http.body import parse_object
 from ...api.http.errors import ApiError, client_left
 from ...api.http.service import Finished, Service
 from ...api.models import Models
@@ -133,6 +136,15 @@ def _raise_failure(entry: Mapping[str, Any], error: KilnError | None, models: Mo
             raise _model_fault(models, str(error)) if detail["node_type"].endswith(("Loader", "LoRA")) else error
 
 
+async def _convert(request: web.Request) -> web.Response:
+    try:
+        workflow, notes = convert(parse_object(await request.read(), "The workflow"))
+    except KilnError as error:
+        return ApiError.of(error).response()
+    return web.json_response({"workflow": workflow, "notes": notes})
+
+
 def add_routes() -> None:
+    PromptServer.instance.routes.post(f"{PREFIX}/convert")(_convert)
     for route in Service(QueueBackend(), PREFIX).routes():
         PromptServer.instance.routes.route(route.method, route.path)(route.handler)

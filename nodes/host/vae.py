@@ -8,7 +8,7 @@ import torch
 from ...engine.pictures.references import MIN_SIDE, to_images
 from ...errors import KilnError
 from . import model_management
-from .progress import NodeProgress, to_image
+from .progress import CoreNodeProgress, to_image
 
 if TYPE_CHECKING:
     from ...loaders.handles import VaeHandle
@@ -24,7 +24,7 @@ class KilnVae:
         """The posterior's mean. Like core's VAEs, it crops about the centre to whole latent pixels."""
         from ...pipeline import vae_stages
 
-        progress, latents = NodeProgress(), []
+        progress, latents = CoreNodeProgress(), []
         for image in to_images(pixels, "pixels"):
             if min(image.size) < MIN_SIDE:
                 raise KilnError(
@@ -35,7 +35,6 @@ class KilnVae:
             latents.append(
                 vae_stages.encode_picture(self.handle, frame, True, model_management.device(), progress).mean()
             )
-        progress.ui()
         return torch.cat(latents)[:, :, None]
 
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
@@ -48,12 +47,11 @@ class KilnVae:
                 f"The latent is {list(latent.shape)}, and this VAE takes [batch, {self.latent_channels}, 1, height, "
                 "width]. Use a latent from the H3 Kiln Sampler, or from VAE Encode with this VAE."
             )
-        progress, device = NodeProgress(), model_management.device()
+        progress, device = CoreNodeProgress(), model_management.device()
         size = latents.shape[4] * self.downscale_ratio, latents.shape[3] * self.downscale_ratio
         stage = needs.of_vae(self.handle, "decoder", size, True, device, estimates.results(size, len(latents)))
         kernels = kernel_cache.choose_kernels(device, None, "bf16", "exact", progress)
         pixels = vae_stages.decode(self.handle, latents.float(), size, stage, kernels, device, progress)
-        progress.ui()
         return to_image(pixels)
 
     def encode_tiled(self, pixels: torch.Tensor, **tiling: Any) -> torch.Tensor:
@@ -74,7 +72,9 @@ class KilnVae:
 
 
 def _explain_tiling() -> None:
-    NodeProgress().warn("This VAE always works in the 256 px tiles it was made for; the node's tile size is unused.")
+    CoreNodeProgress().warn(
+        "This VAE always works in the 256 px tiles it was made for; the node's tile size is unused."
+    )
 
 
 def handle_of(vae: object) -> "VaeHandle":

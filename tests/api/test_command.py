@@ -77,7 +77,7 @@ def test_a_bad_line_does_not_cost_the_rest(generate, tmp_path):
     (tmp_path / "refs/b.png").write_text("not a picture")
     records = [
         {"prompt": "a cat", "seed": "7", "n": 2.0, "width": 96, "height": 32, "id": 1},
-        {"prompt": "a dog", "steps": 30},
+        {"prompt": "a dog", "steps": 300},
         {"prompt": "repaint", "images": ["refs/absent.png"]},
         {"prompt": "repaint", "images": ["refs/b.png"]},
         {"promt": "a cow"},
@@ -86,7 +86,7 @@ def test_a_bad_line_does_not_cost_the_rest(generate, tmp_path):
     run = generate("--seed", 1, lines=[*map(json.dumps, records), '{"prompt": "cut'], name="list.jsonl")
     assert run.status == 1 and "3 made, 0 already" in run.err and "5 failed" in run.err
     for text in (
-        "2: steps is 30",
+        "2: steps is 300",
         "3: A picture cannot",
         "4: Picture 1 is not",
         "5: There is no prompt",

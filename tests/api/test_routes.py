@@ -247,7 +247,11 @@ BAD = [
     ({"prompt": ["a", 0]}, "must be text"),
     ({"prompt": "\ud800"}, "half of a Unicode"),
     ({"prompt": "like <Picture 1>"}, "no picture is given"),
-    ({"num_inference_steps": 20}, "distilled to 6"),
+    ({"num_inference_steps": 51}, "1 to 50"),
+    ({"num_inference_steps": 4, "steps": 3}, "differ"),
+    ({"denoise": 0.5}, "no start"),
+    ({"draft_steps": 7}, "draft_steps is 7"),
+    ({"start": "https://example.test/a.png"}, "never fetched"),
     ({"guidance_scale": 4.5}, "Guidance is distilled"),
     ({"negative_prompt": "blur"}, "without guidance"),
     ({"n": 11}, "1 to 10"),
@@ -496,7 +500,8 @@ def test_the_watchdog_spares_slow_work_and_idleness(monkeypatch):
 def test_the_doctor_runs_the_miniature_in_comfyui(inside, monkeypatch, capsys):
     monkeypatch.setenv("H3_KILN_API_KEY", KEY)
     assert command("doctor", "--model", "miniature", "--skip-kernels", "--server", inside.url) == 0
-    assert "A masked edit changed only" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "A masked edit changed only" in out and "ok      Core's KSampler" in out
 
 
 def test_the_example_collects_its_picture(inside, tmp_path):

@@ -103,7 +103,7 @@ def test_shared_tiles_give_one_machines_bytes_and_the_traffic_follows_the_formul
     before = sent(group)
     (result,) = group.run([Job(handle, vae, encode(sharded), Request(width=1024, height=832, min_canvas=32))], progress)
     job, config = result.job, handle.config
-    kernels = sampling.kernels_for(job, CPU, Progress())
+    kernels = sampling.kernels_for(job.transformer, job.request, CPU, Progress())
     assert torch.equal(
         result.pixels,
         vae_stages.decode(vae, result.latents, job.size, needs.of_decoding(job, CPU), kernels, CPU, Progress()),

@@ -123,7 +123,7 @@ def test_the_list_sampler_spreads_a_list_and_the_sampler_points_to_it(site, plai
 
 
 @pytest.mark.parametrize("sampler", ["H3KilnSampler", "H3KilnListSampler"])
-def test_encode_refuses_what_a_clusters_sampler_would(site, sharded, sampler):
+def test_a_clusters_sampler_refuses_before_encode_runs(site, sharded, sampler):
     link(site.comfy.base / "models/diffusers/sharded", sharded)
     for name, changes, says in (
         ("sampler", {"width": 8192, "height": 8192}, "at most 24 MP"),
@@ -135,7 +135,7 @@ def test_encode_refuses_what_a_clusters_sampler_would(site, sharded, sampler):
         nodes["encode"]["inputs"]["prompt"] = f"not yet encoded for {sampler}: {says}"
         nodes[name]["inputs"] |= changes
         (error,) = [each["data"] for each in site.comfy.events(nodes).messages if each["type"] == "execution_error"]
-        assert error["node_id"] == "encode" and says in error["exception_message"]
+        assert error["node_id"] == "sampler" and says in error["exception_message"]
 
 
 def test_a_file_that_differs_or_is_missing_is_refused_by_name(site, plain):

@@ -72,7 +72,7 @@ def test_first_cached_and_streamed_loads_give_the_same_bytes(folder, empty_cache
     first = afresh()
     assert oracle.distance(first.latents, picture(folder).latents) <= limit
     assert torch.equal(afresh().pixels, first.pixels)
-    needs = of_sampling(first.job, kernels_for(first.job, DEVICE, Progress()), DEVICE)
+    needs = of_sampling(first.job, kernels_for(first.job.transformer, first.job.request, DEVICE, Progress()), DEVICE)
     room = (needs.least(DEVICE) + needs.whole(DEVICE)) // 2 + budget.DEVICE_RESERVE
     monkeypatch.setattr(budget, "read_memory", lambda _: budget.Readings(10**11, 10**11, room - empty_cache.held()))
     monkeypatch.setenv("H3_KILN_CACHE_DIR", f"{ENCODINGS.folder.parent}-streamed")

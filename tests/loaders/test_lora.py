@@ -212,22 +212,25 @@ def test_a_partial_match_is_reported_with_counts(trained, base, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "warned"),
-    [("minimax_h3_pdmd_2nfe_comfyui", 1), ("fast_4-step", 1), ("cat_1004steps", 0), ("cat_step_00002", 0)],
+    ("name", "kind"),
+    [
+        ("minimax_h3_pdmd_2nfe_comfyui", "pdmd_video"),
+        ("MiniMax-H3-Image-pDMD-2steps", "pdmd_image"),
+        ("fast_4-step", "unknown"),
+        ("cat_1004steps", None),
+        ("cat_step_00002", None),
+    ],
 )
-def test_few_step_loras_are_recognised_by_name(trained, base, tmp_path, name, warned):
-    warnings = []
-    with_lora(base, trained.save(tmp_path / f"{name}.safetensors"), 1, warn=warnings.append)
-    assert ["few-step" in warning for warning in warnings] == [True] * warned
+def test_few_step_loras_are_recognised_by_name(trained, base, tmp_path, name, kind):
+    assert with_lora(base, trained.save(tmp_path / f"{name}.safetensors"), 1).adapters[0].few_step == kind
 
 
 def test_a_renamed_pdmd_is_recognised_by_its_ranks(trained, base, tmp_path):
-    tensors, warnings = {}, []
+    tensors = {}
     for name, tensor in trained.tensors("comfy").items():
         times = (384 if "qkv" in name else 128) // RANK
         tensors[name] = tensor.repeat(*((times, 1) if "lora_A" in name else (1, times))) if tensor.ndim else tensor
-    with_lora(base, at(save(tmp_path / "renamed", tensors)), 1, warn=warnings.append)
-    assert "few-step" in warnings[0]
+    assert with_lora(base, at(save(tmp_path / "renamed", tensors)), 1).adapters[0].few_step == "pdmd_video"
 
 
 def test_a_file_that_cannot_apply_is_named(trained, base, latent, tmp_path):

@@ -29,6 +29,7 @@ from h3_kiln.engine.layout import Layout
 from h3_kiln.engine.pictures.references import EdgeLimits, Picture
 from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.weights import Tables
+from h3_kiln.errors import KilnError
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 from h3_kiln.loaders.single_file.vae import LATENTS_MEAN, LATENTS_STD
 from h3_kiln.pipeline.encoding import Encoding
@@ -244,3 +245,18 @@ def test_sources_mix_through_comfyui(served, files):
     assert "stored in w4a8" in run("bf16", transformer="h3/dit.safetensors").error
     # With no tokenizer beside it, ComfyUI's is found, and is too large for this small encoder.
     assert "qwen25_tokenizer has 151676 tokens" in run(encoder="bare.safetensors").error
+
+
+def test_a_pruned_file_serves_any_sigma_unless_it_is_valid_on_the_grid_alone(files, tmp_path):
+    def latent(path, **asked):
+        return generate(
+            open_transformer(at(path)), open_vae(at(files.folder)), files.conditioning, Request(**SMALL, **asked)
+        ).latents
+
+    assert distance(latent(files.dit_as("bf16")[0], steps=9), latent(files.folder, steps=9)) < 2 * DITS["bf16"]
+    times = torch.tensor([1 - sigma for sigma in comfy_files.SIGMAS[:-1]] + [0.999, 2])
+    nearest = (torch.linspace(0, 1, 1025)[:, None] - times).abs().argmin(1)
+    path = save(tmp_path / "exact", files.dit | {"adaln_t_table": torch.eye(8)[nearest]})
+    assert latent(path, steps=4).isfinite().all()
+    with pytest.raises(KilnError, match="exact holds AdaLN values for its own sigmas only.*0.116"):
+        latent(path, steps=7)

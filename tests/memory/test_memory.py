@@ -176,7 +176,9 @@ def room_for(folder, share, kernels="fast", precision="auto"):
     """A cap between the least that sampling needs and all of it resident."""
     job = job_for(folder, precision, width=64, height=64, min_canvas=32)
     job = job.replace(conditioning=Encoding(open_encoder(at(folder)), PROMPT, [], False))
-    needs = of_sampling(job, kernels_for(job, CPU, Progress()) if kernels == "fast" else None, CPU)
+    needs = of_sampling(
+        job, kernels_for(job.transformer, job.request, CPU, Progress()) if kernels == "fast" else None, CPU
+    )
     least = needs.least(CPU) + 10**6
     return int(least + share * (needs.whole(CPU) - least))
 

@@ -1,5 +1,7 @@
 """Stock diffusers, loaded as the docs define "right". It shares no code with the pack."""
 
+import contextlib
+import copy
 import functools
 import json
 
@@ -35,7 +37,7 @@ def stock(folder, encoder="bf16", dtype=torch.bfloat16, device="cpu"):
     return pipe
 
 
-def run(pipe, prompt, width=64, height=64, seed=0, min_canvas=32, images=None):
+def run(pipe, prompt, width=64, height=64, seed=0, min_canvas=32, images=None, **inputs):
     """(pixels, latent) of one picture."""
     state = pipe(
         prompt=prompt,
@@ -43,9 +45,35 @@ def run(pipe, prompt, width=64, height=64, seed=0, min_canvas=32, images=None):
         height=height,
         min_generation_area=min_canvas**2,
         generator=torch.Generator("cpu").manual_seed(seed),
+        **inputs,
         **({"image": list(images)} if images else {}),
     )
     return np.array(state.get("images")[0]), state.get("latents").cpu()
+
+
+@contextlib.contextmanager
+def driven(pipe, sigmas, heads, after_step=lambda rows, sigma: rows):
+    """Stock on other sigmas. `heads` gives each step's weight for each head, and `after_step` may change the rows."""
+    model, own, own_sigmas, step = (
+        pipe.transformer,
+        pipe.transformer.pdd_proj_out,
+        pipe.config.sample_sigmas,
+        pipe.scheduler.step,
+    )
+    mixed, later = torch.nn.ModuleList(copy.deepcopy(own[0]) for _ in heads), iter(sigmas[1:])
+    for head, weights in zip(mixed, heads, strict=True):
+        for name, tensor in head.named_parameters():
+            tensor.data = sum(weight * getattr(own[index], name).data for index, weight in weights.items())
+    model.pdd_proj_out, pipe.scheduler.step = mixed, lambda *a, **k: (after_step(step(*a, **k)[0], next(later)),)
+    pipe.register_to_config(sample_sigmas=list(sigmas))
+    model.register_to_config(num_pdd_heads=len(mixed))
+    try:
+        yield pipe
+    finally:
+        model.pdd_proj_out = own
+        model.register_to_config(num_pdd_heads=len(own))
+        pipe.register_to_config(sample_sigmas=own_sigmas)
+        del pipe.scheduler.step
 
 
 def distance(a, b):

@@ -108,9 +108,8 @@ def rehearse(
 ):
     device, fake = torch.device("cuda", device), gpu()
     card = dataclasses.replace(card, memory=card.memory - taken)
-    if cold:
-        with fake.active():
-            CACHE.release()
+    with fake.active():
+        CACHE.release(1e30 if cold else taken)
     fake.card, fake.capacity = card, card.memory
     transformer = open_transformer(at(folder), precision)
     if lora:
@@ -142,7 +141,10 @@ def with_mistake(name, *args, **options):
     target, stand_in = {
         "side stream": ("memory.transfers.on_default_stream", lambda device: contextlib.nullcontext()),
         "current device": ("engine.devices.selected", lambda device: contextlib.nullcontext()),
-        "read back": ("engine.solvers.euler", lambda x, velocity, *_: x + velocity * velocity.max().item()),
+        "read back": (
+            "engine.sampling.solvers.euler",
+            lambda x, velocity, *_, **__: x + velocity * velocity.max().item(),
+        ),
     }[name]
     gpu()
     with mock.patch(f"h3_kiln.{target}", stand_in):

@@ -26,8 +26,8 @@ def encode(folder, prompt=PROMPT, images=(), encoder="bf16", soft_start=False, p
     return LocalExecutor(device).encode(encoding, progress or Progress())
 
 
-def generate(transformer, vae, conditioning, request, device=CPU, progress=None):
-    return LocalExecutor(device).run([Job(transformer, vae, conditioning, request)], progress or Progress())[0]
+def generate(transformer, vae, conditioning, request, device=CPU, progress=None, **job):
+    return LocalExecutor(device).run([Job(transformer, vae, conditioning, request, **job)], progress or Progress())[0]
 
 
 def make(
@@ -39,11 +39,13 @@ def make(
     conditioning=None,
     progress=None,
     device=CPU,
+    start=None,
+    upscaler=None,
     **request,
 ):
     conditioning = conditioning or encode(folder, prompt, images, encoder, progress=progress, device=device)
     models = open_transformer(at(folder), precision), open_vae(at(folder))
-    return generate(*models, conditioning, Request(**SMALL | request), device, progress)
+    return generate(*models, conditioning, Request(**SMALL | request), device, progress, start=start, upscaler=upscaler)
 
 
 def node(kind, **inputs):

@@ -9,21 +9,21 @@ import torch
 import torch.nn.functional as F
 from diffusers.modular_pipelines.minimax_h3_image.before_denoise import patchify_video_latents
 
-from .blocks.fast_block import FastBlocks
-from .blocks.stock_block import StockBlocks
-from .conditioning import Segment
-from .kernels.kernel_set import KernelSet
-from .layout import BlockRunner, Layout, lay_out
-from .schedule import Grid
-from .weights import Block, Branches, Stem, Tables, TransformerConfig, Weights
+from ..blocks.fast_block import FastBlocks
+from ..blocks.stock_block import StockBlocks
+from ..conditioning import Segment
+from ..kernels.kernel_set import KernelSet
+from ..layout import BlockRunner, Layout, lay_out
+from ..weights import Block, Branches, Stem, Tables, TransformerConfig, Weights
+from .schedule import Schedule
 
 Tensor = torch.Tensor
+Size = tuple[int, int]  # a latent's (height, width)
 
 
 @dataclass(frozen=True)
 class Transformer:
     config: TransformerConfig
-    grid: Grid
     weights: Weights
     tables: Tables
     device: torch.device
@@ -53,61 +53,81 @@ class _Sequence:
 
 
 class Denoiser:
-    """For one conditioning and canvas. Close it after use, which stops the reading of streamed blocks."""
+    """For one conditioning and schedule. Close it after use, which stops the reading of streamed blocks."""
 
     def __init__(
         self,
         model: Transformer,
+        schedule: Schedule,
         segments: Sequence[Segment],
-        references: Sequence[tuple[int, int]],
-        canvas: tuple[int, int],
-        calls: int,
+        references: Sequence[Size],
+        canvases: Sequence[Size],
+        pictures: int,
         tick: Callable[[int], None],
     ) -> None:
-        """Sizes are latent (height, width). Blocks are read ahead for `calls` calls, and `tick` counts them."""
-        self.model, self.canvas, self._calls, self._tick = model, canvas, calls, tick
+        """All that the seed does not change is worked out here, so that no step waits. `tick` counts the blocks."""
+        self.model, self._schedule, self._tick = model, schedule, tick
         self._stem: Stem = model.weights.get("stem")
-        read = [tuple(s for s in segments if s.covers(step)) for step in range(model.grid.steps)]
-        sequences = {group: self._sequence(group, references) for group in dict.fromkeys(read)}
-        self._sequences = [sequences[group] for group in read]
-        self._blocks = self._endless_blocks()
+        self._read = [tuple(s for s in segments if s.covers(interval)) for interval in range(schedule.grid.steps)]
+        first, last = (schedule.grid.interval(sigma) for sigma in (schedule.sigmas[0], schedule.sigmas[-1]))
+        self._sequences: dict[tuple[object, Size], _Sequence] = {}
+        for group in dict.fromkeys(self._read[first : last + 1]):
+            tags, text = torch.cat([segment.tags for segment in group]), None
+            for canvas in canvases:
+                runner = model.runner_for(layout := lay_out(model.config, tags, references, canvas, model.device))
+                text = self._refined(group, runner) if text is None else text
+                self._sequences[group, canvas] = _Sequence(layout, runner, text)
+        self._calls = pictures * len(schedule.steps)
+        self._blocks: Generator[Block, None, None] | None = None
 
-    def _sequence(self, segments: Sequence[Segment], references: Sequence[tuple[int, int]]) -> _Sequence:
+    def _refined(self, segments: Sequence[Segment], runner: BlockRunner) -> Tensor:
         model, config = self.model, self.model.config
-        layout = lay_out(config, torch.cat([s.tags for s in segments]), references, self.canvas, model.device)
-        runner, linear = model.runner_for(layout), model.kernels.linear if model.kernels else F.linear
+        linear = model.kernels.linear if model.kernels else F.linear
         text = linear(torch.cat([s.embeddings for s in segments]).to(model.device), *self._stem.context)
         with contextlib.closing(model.blocks(config.refiner_units)) as blocks:
             for _ in config.refiner_units:
                 text = runner.refine(text, next(blocks))
                 self._tick(0)
-        text = F.rms_norm(text, text.shape[-1:], self._stem.refiner_norm, config.final_norm_eps)
-        return _Sequence(layout, runner, text)
+        return F.rms_norm(text, text.shape[-1:], self._stem.refiner_norm, config.final_norm_eps)
+
+    def _head(self, sigma: float, next_sigma: float) -> Sequence[Tensor]:
+        weights, heads = self._schedule.heads(sigma, next_sigma), self._stem.heads
+        if len(weights) == 1:
+            return heads[min(weights)]
+        return [torch.stack([heads[i][leaf] * weight for i, weight in weights.items()]).sum(0) for leaf in range(2)]
 
     def _endless_blocks(self) -> Generator[Block, None, None]:
         while True:
             yield from self.model.blocks(self.model.config.block_units * self._calls)
 
     def close(self) -> None:
-        self._blocks.close()
+        if self._blocks:
+            self._blocks.close()
+        self._blocks = None
 
     def __call__(self, x: Tensor, sigma: float, next_sigma: float, references: Sequence[Tensor] = ()) -> Tensor:
         """The velocity towards the picture, which is x + sigma * velocity. Latents are fp32 [1, channels, h, w]."""
         model, config, stem = self.model, self.model.config, self._stem
-        step = model.grid.sigmas.index(sigma)
-        sequence, head = self._sequences[step], stem.heads[step]
-        modulations, (shift, scale) = model.tables.at(step, bool(references))
-
+        grid, edit, (height, width) = self._schedule.grid, bool(references), x.shape[2:]
+        sequence, head = (
+            self._sequences[self._read[grid.interval(sigma)], (height, width)],
+            self._head(sigma, next_sigma),
+        )
+        exact = sigma in grid.sigmas[:-1]
+        modulations, (shift, scale) = (
+            model.tables.at(grid.interval(sigma), edit) if exact else model.tables.between(1 - sigma, edit)
+        )
         rows = torch.cat([patchify_video_latents(z[:, :, None], config.patch_size) for z in (*references, x)])
         state = torch.cat([sequence.text, F.linear(rows, *stem.proj_in).bfloat16()])
+        blocks = self._blocks = self._blocks or self._endless_blocks()
         for layer, modulation in enumerate(modulations, 1):
-            state = sequence.runner(state, next(self._blocks), modulation, layer == config.num_layers)
+            state = sequence.runner(state, next(blocks), modulation, layer == config.num_layers)
             self._tick(1)
         # Stock runs the head over every row, and its rounding depends on how many there are.
         first = sequence.layout.target_start if model.kernels else 0
         state = F.rms_norm(state[first:], state.shape[-1:], stem.norm_out, config.final_norm_eps)
         rows = F.linear(state.mul_(1.0 + scale).add_(shift).float(), *head)[sequence.layout.target_start - first :]
 
-        (height, width), (_, patch_h, patch_w) = self.canvas, config.patch_size
+        _, patch_h, patch_w = config.patch_size
         patches = rows.view(height // patch_h, width // patch_w, -1, patch_h, patch_w)
         return patches.permute(2, 0, 3, 1, 4).reshape(x.shape)

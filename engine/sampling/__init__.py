@@ -1,0 +1,1 @@
+"""From noise to a latent: schedules, solvers and the denoiser."""
