@@ -19,6 +19,22 @@ class NoRoomError(KilnError):
     code = "insufficient_memory"
 
 
+class NoRoomAtAllError(NoRoomError):
+    """A smaller request would not help."""
+
+
+class SettingError(KilnError):
+    """An environment variable is wrong."""
+
+    code = "bad_setting"
+
+
+class WeightsError(KilnError):
+    """A model's file passed its checks, and then could not be read."""
+
+    code = "model_unavailable"
+
+
 class NotFiniteError(KilnError):
     """A stage gave NaN or infinity."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import tempfile
@@ -30,6 +31,22 @@ def atomic_write(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=drafts or path.parent) as folder:
         yield (draft := Path(folder, "draft"))
         os.replace(draft, path)
+
+
+def write_new(path: Path, data: bytes) -> Path:
+    """Under that name, or with -2, -3 and so on after it. It never replaces a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(path.parent)
+    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as folder:
+        with (draft := Path(folder, "draft")).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        for number in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (free := path.with_stem(f"{path.stem}-{number}") if number > 1 else path).touch(exist_ok=False)
+                break
+        return draft.replace(free)
 
 
 def write_bytes(path: Path, data: bytes, sync: bool = False) -> None:

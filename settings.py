@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from .errors import KilnError
+from .errors import SettingError
 
 VERSION = "0.2.0"
 DEFAULT_CACHE_GB = 60
@@ -19,7 +19,7 @@ def number(name: str, meaning: str, lowest: float = 0, highest: float = 1e9, who
     except ValueError:
         value = math.nan
     if not lowest <= value <= highest or (whole and not value.is_integer()):
-        raise KilnError(f"{name} is {text!r}. Set it to {meaning}, or unset it.")
+        raise SettingError(f"{name} is {text!r}. Set it to {meaning}, or unset it.")
     return value
 
 
@@ -50,3 +50,13 @@ def api_key() -> str:
 def cluster_timeout() -> float:
     """Seconds without progress after which a worker counts as hung."""
     return number("H3_KILN_CLUSTER_TIMEOUT", "a number of seconds, 1 or more", 1) or 180
+
+
+def idle_seconds() -> float | None:
+    """Without work, after which the weights are freed."""
+    return number("H3_KILN_IDLE_SECONDS", "a number of seconds, such as 600", highest=1e6)
+
+
+def check() -> None:
+    for read in (memory_cap, cache_bound, cluster_timeout, idle_seconds):
+        read()

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ..errors import KilnError
 from ..pipeline.fields import Fields
-from ..pipeline.images import Warn
+from ..pipeline.pictures.images import Warn
 from ..pipeline.request import MAX_BATCH, Request, random_seed
 
 GUIDANCE = 1.0
@@ -17,6 +17,7 @@ SETTINGS = tuple(name for name in Request.described() if name != "batch_size")
 FIELDS = ("prompt", "size", "n", *SETTINGS)
 _GUIDANCE = ("guidance", "guidance_scale", "true_cfg_scale", "cfg_scale", "cfg")
 _KNOWN = {*FIELDS, "num_inference_steps", *_GUIDANCE, "negative_prompt", "min_generation_area"}
+_SAME = {"num_inference_steps": "steps", "min_generation_area": "min_canvas"}
 
 
 class _Aliases(Fields):
@@ -32,8 +33,18 @@ def among(fields: Mapping[str, Any], names: Sequence[str] | Mapping[str, Any]) -
 
 
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Null is the same as absent, and so is a form's empty field."""
-    return {name: value for name, value in fields.items() if value is not None and (value != "" or name == "prompt")}
+    """Null is the same as absent, and so are a form's empty field and a seed of -1."""
+    given = {name: value for name, value in fields.items() if value is not None and (value != "" or name == "prompt")}
+    return {name: value for name, value in given.items() if name != "seed" or not _equals(value, -1)}
+
+
+def with_defaults(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A field replaces the default of that name, and those that say the same in other words."""
+    replaced = (
+        {"size", "width", "height"} if "size" in own else {"size"} if {"width", "height"} <= own.keys() else set()
+    )
+    replaced |= {name for alias, name in _SAME.items() if alias in own}
+    return {name: value for name, value in defaults.items() if name not in replaced} | dict(own)
 
 
 def _equals(value: Any, number: float) -> bool:

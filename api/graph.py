@@ -1,13 +1,15 @@
 """A request as a ComfyUI graph: to queue, and to keep in the PNG that it gave."""
 
 import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from ..pipeline.images import with_text
+from ..pipeline.pictures.outputs import RECORD
 from ..pipeline.request import MASK_MARGIN, Request
 from .models import Models
 
-SETTINGS_KEY = "h3-kiln"
 SCHEDULE = ("steps", "draft_steps", "method", "spacing")
 
 
@@ -48,18 +50,21 @@ def graph(models: Models, request: Request, prefix: str = "h3-kiln") -> dict[str
     image = add("sampler", "H3KilnSampler", transformer=transformer, vae=vae, conditioning=encoded, **settings)
     if cropped:
         image = add("stitch", "H3KilnStitch", image=image, crop=["crop", 1])
-    add("save", "SaveImage", images=image, filename_prefix=prefix)
+    add("save", "H3KilnSave", images=image, filename_prefix=prefix)
     return nodes
 
 
 def by_file_name(request: Request) -> Request:
-    """For a request whose pictures are paths."""
-    return request.with_sources({name: path.name for name, path in request.sources.items()})
+    """Pictures that are not paths are called Picture 1 and so on."""
+    named = {
+        name: Path(each).name if isinstance(each, str | os.PathLike) else name for name, each in request.sources.items()
+    }
+    return request.with_sources(named)
 
 
-def labelled(png: bytes, models: Models, request: Request) -> bytes:
-    """With the settings and the graph of a request for this one picture."""
+def texts(models: Models, request: Request, provenance: Mapping[str, Any]) -> dict[str, str]:
+    """For one picture's file: its graph, and its record with the settings as they were asked for."""
     pictures = {"images": request.images, "start": request.start, "mask": request.mask}
-    settings = {"prompt": request.prompt, **request.settings, **pictures, **models.described()}
-    del settings["batch_size"]
-    return with_text(png, {"prompt": json.dumps(graph(models, request)), SETTINGS_KEY: json.dumps(settings)})
+    record = {**provenance, "prompt": request.prompt, **request.settings, **pictures, **models.described()}
+    del record["batch_size"]
+    return {"prompt": json.dumps(graph(models, request)), RECORD: json.dumps(record)}

@@ -11,8 +11,10 @@ from PIL import Image
 from ..engine.progress import Progress
 from ..errors import KilnError, unwrap
 from ..memory.weight_cache import CACHE
-from ..pipeline.images import Source
+from ..pipeline.pictures.images import Source
+from ..pipeline.pictures.outputs import LabelledImage
 from ..pipeline.request import Request, random_seed
+from .graph import by_file_name, texts
 from .models import Models
 from .runner import Runner
 
@@ -72,7 +74,8 @@ class Kiln:
         progress: Callable[[str, int, int], object] | None = None,
         **settings: Any,
     ) -> list[Image.Image]:
-        """`batch_size` pictures for each prompt, from the seeds `seed`, `seed + 1`, ... Each has `info["seed"]`.
+        """`batch_size` pictures for each prompt, from the seeds `seed`, `seed + 1`, ... Each has `info["seed"]`,
+        and its `save` writes how it was made into the file.
 
         The size defaults to that of `start`, or of the first of `images`, or to 2048x2048. `mask` is transparent where
         that picture may change. `settings` are `start`, `denoise`, `steps`, `draft_steps`, `method`, `spacing` and
@@ -81,22 +84,22 @@ class Kiln:
         prompts = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else [prompt]
         sources = tuple(images) if isinstance(images, list | tuple) else () if images is None else (images,)
         sides = {name: side for name, side in (("width", width), ("height", height)) if side is not None}
-        settings |= sides | {"seed": random_seed() if seed is None else seed, "batch_size": batch_size}
+        settings |= sides | {"seed": random_seed() if seed is None or seed == -1 else seed, "batch_size": batch_size}
         settings |= {"min_canvas": min_canvas, "kernels": kernels, "attention": attention, "soft_start": soft_start}
         requests = [Request(prompt=text, images=sources, mask=mask, **settings) for text in prompts]
         reporter = Progress().replacing(update=progress) if progress else Progress()
-        pictures = []
+        pictures: list[Image.Image] = []
         with self._lock:
             if self._runner is None:
                 raise KilnError("This Kiln is closed. Make a new one.")
             for job in self._runner.plan(requests if len(requests) > 1 else ()):
                 self._runner.executor.check([unwrap(job)], reporter)
-            for result in map(unwrap, self._runner.run(requests, reporter)):
+            for request, result in zip(requests, map(unwrap, self._runner.run(requests, reporter)), strict=True):
                 for warning in result.warnings:
                     reporter.warn(warning)
-                for picture, used in zip(result.images, result.seeds, strict=True):
-                    picture.info["seed"] = used
-                    pictures.append(picture)
+                for picture, record in zip(result.images, result.provenance, strict=True):
+                    info = texts(self._runner.models, by_file_name(request.single(record["seed"])), record)
+                    pictures.append(LabelledImage.of(picture, info | {"seed": record["seed"]}))
         return pictures
 
     def close(self) -> None:

@@ -1,12 +1,13 @@
 """Which models to use, by name."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from ..errors import KilnError
-from ..loaders.find import OFFICIAL, SAFETENSORS, Location
+from ..loaders.find import OFFICIAL, Location
 from ..loaders.open import (
     ENCODER_PRECISIONS,
     QKV_ORDERS,
@@ -50,18 +51,13 @@ class Models:
         """What is not given comes from the environment. A model that is given brings its own encoder and VAE."""
         if unknown := given.keys() - {*SETTINGS, "loras"}:
             raise KilnError(f"Models have no {min(unknown)[:80]!r}. Give any of {', '.join(SETTINGS)} and loras.")
-        loras = _loras(given.pop("loras", None) or ())
+        loras = checked_loras(given.pop("loras", None) or ())
         chosen = {name: _text(name, value) for name, value in given.items() if value is not None}
         if chosen.get("model", served := os.environ.get(SETTINGS["model"], "").strip()) == served:
             chosen = {
                 name: text for name, key in SETTINGS.items() if (text := os.environ.get(key, "").strip())
             } | chosen
         model = chosen.setdefault("model", OFFICIAL)
-        if model.lower().endswith(SAFETENSORS) and not {"encoder", "vae"} <= chosen.keys():
-            raise KilnError(
-                f"{model} is a single file, which holds only the transformer. Name an encoder and a vae too "
-                "(--encoder and --vae, or H3_KILN_ENCODER and H3_KILN_VAE)."
-            )
         models = cls(**{"encoder": model, "vae": model} | chosen, loras=loras)
         check_choice("precision", models.precision, TRANSFORMER_PRECISIONS)
         check_choice("encoder_precision", models.encoder_precision, ENCODER_PRECISIONS)
@@ -93,6 +89,17 @@ class Models:
         return Models(model, encoder, vae, self.precision, self.encoder_precision, loras, upscaler)
 
 
+def parse_lora(text: str) -> Lora:
+    """FILE[:STRENGTH][:QKV_ORDER]. From the right, since a file's name may hold colons."""
+    rest, _, order = text.rpartition(":")
+    rest, order = (rest, order) if order in QKV_ORDERS else (text, "auto")
+    name, _, strength = rest.rpartition(":")
+    with contextlib.suppress(ValueError):
+        if name:
+            return (name, float(strength), *[order] * (order != "auto"))
+    return (rest, 1.0, *[order] * (order != "auto"))
+
+
 def _text(name: str, value: object) -> str:
     if isinstance(value, os.PathLike):
         return os.path.abspath(os.path.expanduser(value))
@@ -101,7 +108,7 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _loras(given: Any) -> tuple[Lora, ...]:
+def checked_loras(given: Any) -> tuple[Lora, ...]:
     """From a name, a mapping of names to strengths, or a list of names and `Lora` tuples."""
     items = list(given.items()) if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else [given]
     if len(items) > MAX_LORAS:

@@ -83,7 +83,7 @@ class CanvasGraph(Graph):
     def put(self, node_id: Any, kind: str, inputs: dict[str, Any], outputs: list[str], beside: Any = None) -> Any:
         old, node_id = self._nodes[beside or node_id], node_id or next(self._numbers)
         self._links = [link for link in self._links if link["target_id"] != node_id]
-        sockets = []
+        sockets: list[dict[str, Any]] = []
         for name, (form, value, source) in inputs.items():
             if source or value is None:
                 socket = {"name": name, "type": form, "link": next(self._numbers) if source else None}

@@ -96,7 +96,7 @@ class ClusterExecutor(Executor):
         progress.warn(f"One worker makes this picture, since {obstacle}.")
         return False
 
-    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress) -> torch.Tensor:
+    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress, then: Job | None) -> torch.Tensor:
         """On the first worker alone, so that no other needs the encoder's memory or its files."""
         task = {"encoder": consistency.describe(encoder), "passage": vars(passage)}
         with self._ready(progress) as pool:

@@ -94,9 +94,8 @@ class Tasks:
         chosen = sampling.kernels_for(
             opened.transformer, opened.request, device, progress, KernelSet(**kernels).describe() if kernels else None
         )
-        runner = (
-            functools.partial(SplitBlocks, opened.transformer.config, chosen, self.peers) if split and chosen else None
-        )
+        shared = functools.partial(SplitBlocks, opened.transformer.config, peers=self.peers)
+        runner = shared if split and chosen else None
         latents = sampling.sample(opened, chosen, device, progress, runner)
         stage, share = needs.of_decoding(opened, device), self.peers.share if split else None
         pixels = vae_stages.decode(opened.vae, latents, opened.size, stage, chosen, device, progress, share)

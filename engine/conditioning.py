@@ -63,6 +63,7 @@ class Conditioning:
     references: tuple[Reference, ...]
     encoder: EncoderIdentity
     encoded: tuple[EncodedReference, ...] = ()  # in place of `references`
+    prompt: str | None = None  # for the picture's record, where it is known
 
     @property
     def tokens(self) -> int:

@@ -1,10 +1,12 @@
 """The forms in which the engine receives weights, whatever file they came from."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
+
+from .adapters import Branches
 
 Tensors = dict[str, torch.Tensor]
 
@@ -37,22 +39,6 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Branch:
-    """A LoRA beside a linear layer: it adds scale * x @ down.T @ up.T."""
-
-    down: torch.Tensor
-    up: torch.Tensor
-    scale: float
-
-    def float(self) -> "Branch":
-        return Branch(self.down.float(), self.up.float(), self.scale)
-
-
-# By the part of a block that they change: q, k, v, out, value, gate or down.
-Branches = Mapping[str, Sequence[Branch]]
-
-
-@dataclass(frozen=True)
 class Block:
     """A block of the transformer or of its token refiner."""
 
@@ -66,6 +52,17 @@ class Block:
     down: Matrix
     gate_first: bool = False
     branches: Branches = field(default_factory=dict)
+
+    @property
+    def parts(self) -> dict[str, tuple[str, ...]]:
+        """By matrix, the names of its equal shares of rows."""
+        halves = ("gate", "value") if self.gate_first else ("value", "gate")
+        return {"qkv": ("q", "k", "v"), "out": ("out",), "up": halves, "down": ("down",)}
+
+    def weight(self, part: str) -> torch.Tensor:
+        """That part as a plain bf16 matrix."""
+        name, parts = next((name, parts) for name, parts in self.parts.items() if part in parts)
+        return getattr(self, name).dense().chunk(len(parts))[parts.index(part)]
 
 
 @dataclass(frozen=True)

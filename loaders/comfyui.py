@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ..errors import KilnError
-from .find import MINIATURE, OFFICIAL, SINGLE_FILE_FOLDERS, Location, ModelFolders
+from .find import FOLDER_NAMES, MINIATURE, OFFICIAL, Location, ModelFolders, file_folders
 
 _OLD_NAMES = {"clip": "text_encoders", "unet": "diffusion_models"}  # ComfyUI still looks there
 
@@ -24,7 +24,7 @@ def model_folders(models: Path | None = None) -> ModelFolders:
     root = comfyui_folder()
     if not (base := models or (root and root / "models")):
         return ModelFolders()
-    folders = {name: [base / name] for name in ("diffusers", *SINGLE_FILE_FOLDERS.values())}
+    folders = {name: [base / name] for name in FOLDER_NAMES}
     for old, name in _OLD_NAMES.items():
         folders[name].append(base / old)
     if root and not models and (extra := root / "extra_model_paths.yaml").is_file():
@@ -53,7 +53,8 @@ def locate(kind: str, name: str) -> Location:
         if os.path.isabs(name) or name.startswith(("~", "./", "../")):
             raise KilnError(f"The {kind} {name} does not exist. Check the path.")
         return models.find(kind, name)
-    roots = models.folders.get("diffusers" if path.is_dir() else SINGLE_FILE_FOLDERS[kind], ())
+    folders = ["diffusers"] if path.is_dir() else file_folders(kind)
+    roots = [root for folder in folders for root in models.folders.get(folder, ())]
     inside = (path.relative_to(root).as_posix() for root in roots if root in path.parents)
     cached = f"models--{OFFICIAL.replace('/', '--')}" in path.parts and path.parent.name == "snapshots"
     return Location(OFFICIAL if cached else next(inside, path.name), path, models.comfyui)

@@ -34,7 +34,8 @@ def plain_unit(
     """A unit that is read as it is stored. An entry with no dtype given keeps the stored one."""
     wanted = dict.fromkeys(entries, dtypes) if isinstance(dtypes, torch.dtype) else dtypes
     nbytes = sum(entry.count * wanted.get(name, entry.dtype).itemsize for name, entry in entries.items())
-    return Unit(nbytes, lambda device, _: read(entries, device, wanted), assemble)
+    scratch = max((p.packed.scratch for entry in entries.values() for p in entry.pieces if p.packed), default=0)
+    return Unit(nbytes, lambda device, _: read(entries, device, wanted), assemble, scratch)
 
 
 def digest(*parts: object) -> str:

@@ -1,73 +1,49 @@
-"""Fetching the weights from the Hugging Face Hub. Only `h3-kiln download` comes here.
-
-huggingface_hub lists, authenticates and transfers. Its `hf_hub_download` is not used, because it throws a partial
-file away when it stops and checks only the size of a whole one.
-"""
+"""Fetching the weights from the Hugging Face Hub. Only `h3-kiln download` comes here."""
 
 import contextlib
 import errno
 import hashlib
-import io
 import json
-import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-import httpx2
-from filelock import FileLock, Timeout
-from huggingface_hub import HfApi, constants, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
-from huggingface_hub.file_download import http_get
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled
 from tqdm import tqdm
 
 from ..errors import KilnError
 from . import checksums
 from .find import INDEX, OFFICIAL, SINGLE_FILE_FOLDERS, SUBFOLDERS
+from .published import COMFY_SETS
 from .single_file.tokenizer import TOKENIZER_FOLDER
 
 COMFY_ORG = "Comfy-Org/MiniMax-H3-Image"
-COMFY_SETS = {
-    "comfy-small": {
-        "encoder": "qwen3vl_32b_minimax_h3_nvfp4_awq",
-        "transformer": "minimax_h3_image_pruned_w4a8",
-        "vae": "minimax_h3_image_vae_fp16",
-    },
-    "comfy-int8": {
-        "encoder": "qwen3vl_32b_minimax_h3_int8_convrot",
-        "transformer": "minimax_h3_image_pruned_int8_convrot",
-        "vae": "minimax_h3_image_vae_fp16",
-    },
-}
 COMPANIONS = {"encoder": ("tokenizer", "processor"), "transformer": ("scheduler",), "vae": ()}
 ENCODER_LAYERS = 50
 SPARE_BYTES = 2**28
-RESUME = "Run the command again: it carries on where it stopped."
+RESUME = "Run the command again: the files that are complete are kept."
+PAUSES = (1, 2, 4, 8, 16, 30, 30, 30)  # seconds before each further try of a request
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Item:
-    url: str
     name: str  # its path in the repository
     size: int
     checksum: str  # SHA-256 for a large file, git's object id for a small one
     large: bool
     path: Path
-    link: Path | None = None  # in the Hugging Face cache, the snapshot's name for the blob
-
-    @property
-    def partial(self) -> Path:
-        return self.path.with_name(f".{self.checksum}.partial")
 
     @property
     def missing(self) -> int:
-        if self.path.exists():
-            return 0
-        return max(self.size - (self.partial.stat().st_size if self.partial.exists() else 0), 0)
+        return 0 if self.path.exists() else self.size
 
 
 @dataclass(frozen=True)
@@ -76,6 +52,7 @@ class Plan:
     commit: str
     folder: Path
     items: tuple[Item, ...]
+    cached: bool  # in the Hugging Face cache
     ref: Path | None = None
 
     @property
@@ -96,17 +73,11 @@ def plan(
     repository = COMFY_ORG if choice in COMFY_SETS else OFFICIAL
     api = HfApi()
     with _explained(repository):
-        commit = str(api.model_info(repository, revision=revision).sha)
-        tree = api.list_repo_tree(repository, revision=commit, recursive=True)
+        commit = str(_patiently(lambda: api.model_info(repository, revision=revision)).sha)
+        tree = _patiently(lambda: list(api.list_repo_tree(repository, revision=commit, recursive=True)))
         files = {file.path: file for file in tree if isinstance(file, RepoFile)}
-
-        def url(name: str) -> str:
-            if name not in files:
-                raise KilnError(f"{repository} has no {name} at {commit[:8]}. Choose another --revision.")
-            return hf_hub_url(repository, name, revision=commit)
-
         if choice in COMFY_SETS:
-            names = [f"{SINGLE_FILE_FOLDERS[kind]}/{COMFY_SETS[choice][kind]}.safetensors" for kind in only]
+            names = [f"{SINGLE_FILE_FOLDERS[kind]}/{COMFY_SETS[choice].files[kind]}.safetensors" for kind in only]
         elif choice == "tokenizer":
             names = _inside(files, "tokenizer")
         else:
@@ -114,7 +85,7 @@ def plan(
             for kind in only:
                 names += [name for folder in (SUBFOLDERS[kind], *COMPANIONS[kind]) for name in _inside(files, folder)]
             if (index := f"{SUBFOLDERS['encoder']}/model.safetensors.index.json") in names:
-                unused = _unused_shards(url(index))
+                unused = _unused_shards(index, commit)
                 names = [name for name in names if name not in unused]
 
     cache = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
@@ -126,15 +97,15 @@ def plan(
         folder = models / "diffusers" / OFFICIAL if choice == "official" else models
     items = []
     for name in dict.fromkeys(names):
-        source, file = url(name), files[name]
+        if not (file := files.get(name)):
+            raise KilnError(f"{repository} has no {name} at {commit[:8]}. Choose another --revision.")
         checksum = file.lfs.sha256 if file.lfs else file.blob_id
         if not re.fullmatch(r"[0-9a-f]+", commit + checksum) or re.search(r"(^|/)\.\.(/|$)|[\\:]", name):
             raise KilnError(f"{api.endpoint} lists {name!r} in a form that is not safe to save. Check HF_ENDPOINT.")
         path = folder / (name.removeprefix("tokenizer/") if choice == "tokenizer" else name)
-        where = (path, None) if models or path.exists() else (cache / "blobs" / checksum, path)
-        items.append(Item(source, name, file.size, checksum, file.lfs is not None, *where))
+        items.append(Item(name, file.size, checksum, file.lfs is not None, path))
     ref = cache / "refs" / "main" if models is None and revision in (None, "main") else None
-    return Plan(repository, commit, folder, tuple(items), ref)
+    return Plan(repository, commit, folder, tuple(items), models is None, ref)
 
 
 def _inside(files: Collection[str], folder: str) -> list[str]:
@@ -144,15 +115,16 @@ def _inside(files: Collection[str], folder: str) -> list[str]:
     return names
 
 
-def _unused_shards(url: str) -> set[str]:
+def _unused_shards(index: str, commit: str) -> set[str]:
     """The encoder's shards that hold only layers past the one that the model reads."""
-    text = io.BytesIO()
-    with tqdm(disable=True) as quiet:
-        http_get(url, text, headers=build_hf_headers(), _tqdm_bar=quiet)  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(
+            _patiently(lambda: hf_hub_download(OFFICIAL, index, revision=commit, local_dir=folder))
+        ).read_bytes()
     try:
-        shards = dict(json.loads(text.getvalue())["weight_map"])
+        shards = dict(json.loads(text)["weight_map"])
     except (ValueError, KeyError, TypeError) as error:
-        raise KilnError(f"{url} is not an index of shards. Check HF_ENDPOINT and any proxy.") from error
+        raise KilnError(f"{index} is not an index of shards. Check HF_ENDPOINT and any proxy.") from error
     late = {name for name in shards if (m := re.search(r"\.layers\.(\d+)\.", name)) and int(m[1]) >= ENCODER_LAYERS}
     unused = set(shards.values()) - {shard for name, shard in shards.items() if name not in late}
     return {str(PurePosixPath(SUBFOLDERS["encoder"], shard)) for shard in unused}
@@ -178,18 +150,14 @@ def check(plan: Plan) -> None:
 
 
 def fetch(plan: Plan) -> None:
-    """A file gets its name only once its checksum is right. Files already there are checked, never replaced."""
+    """A file is kept only if its checksum is right. Files already there are checked, never replaced."""
     check(plan)
     with _explained(plan.repository):
         for item in _small_first(plan.items):
-            item.path.parent.mkdir(parents=True, exist_ok=True)
-            if item.path.exists():
-                if not _is_intact(item, item.path):
-                    raise _in_the_way(item)
-            else:
-                _transfer(item)
-            if item.link:
-                _link(item.path, item.link)
+            if not item.path.exists():
+                _transfer(plan, item)
+            elif not _is_intact(item, item.path):
+                raise _in_the_way(item)
         if plan.ref:
             plan.ref.parent.mkdir(exist_ok=True)
             plan.ref.write_text(plan.commit)
@@ -200,31 +168,42 @@ def _small_first(items: Sequence[Item]) -> list[Item]:
     return sorted(items, key=lambda item: item.large)
 
 
-def _transfer(item: Item) -> None:
-    lock = item.partial.with_suffix(".lock")
-    try:
-        with FileLock(lock, timeout=0):
-            if item.partial.exists() and item.partial.stat().st_size > item.size:
-                item.partial.unlink()
-            done = item.size - item.missing
-            # Ranges count bytes as sent, so nothing may be compressed on the way.
-            headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
-            with item.partial.open("ab") as out, _bar(item, "Fetching", done) as bar:
-                http_get(item.url, out, resume_size=done, headers=headers, expected_size=item.size, _tqdm_bar=bar)  # type: ignore[arg-type]
-                out.flush()
-                os.fsync(out.fileno())
-            if not _is_intact(item, item.partial):
-                item.partial.unlink()
-                raise KilnError(f"{item.name} arrived with a wrong checksum and was discarded. Run the command again.")
-            item.partial.replace(item.path)
-    except Timeout as error:
-        raise KilnError(f"Another download is fetching {item.name}. Let it finish.") from error
-    lock.unlink(missing_ok=True)
+def _patiently(request: Callable[[], T]) -> T:
+    """huggingface_hub resumes a dropped connection, but gives up at the first 5xx during a transfer."""
+    for pause in PAUSES:
+        try:
+            return request()
+        except (KilnError, OfflineModeIsEnabled):
+            raise
+        except Exception as error:  # its transports, HTTP and Xet, raise their own kinds
+            status = _status(error)
+            if (status and status < 500 and status not in (408, 429)) or getattr(error, "errno", None):
+                raise
+            print(f"The Hub failed ({status or type(error).__name__}). Trying again in {pause} s.", file=sys.stderr)
+            time.sleep(pause)
+    return request()
 
 
-def _bar(item: Item, verb: str, done: int = 0) -> tqdm:
-    label = f"{verb} {item.name}"
-    return tqdm(desc=label, total=item.size, initial=done, unit="B", unit_scale=True, disable=not item.large)
+def _status(error: BaseException | None) -> int | None:
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return error.response.status_code if isinstance(error, HfHubHTTPError) else None
+
+
+def _transfer(plan: Plan, item: Item) -> None:
+    # Beside its place, since users link single model folders to other disks. Loaders do not list hidden folders.
+    staging = None if plan.cached else item.path.parent / ".h3-kiln-download"
+    print(f"Fetching {item.name}", file=sys.stderr, flush=True)
+    path = Path(
+        _patiently(lambda: hf_hub_download(plan.repository, item.name, revision=plan.commit, local_dir=staging))
+    )
+    if not _is_intact(item, path):
+        for each in (path.resolve(), path):
+            each.unlink(missing_ok=True)
+        raise KilnError(f"{item.name} arrived with a wrong checksum and was discarded. Run the command again.")
+    if staging:
+        path.replace(item.path)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _is_intact(item: Item, path: Path) -> bool:
@@ -232,17 +211,8 @@ def _is_intact(item: Item, path: Path) -> bool:
         digest = hashlib.sha256()
     else:
         digest = hashlib.new("sha1" if len(item.checksum) == 40 else "sha256", b"blob %d\0" % item.size)
-    with _bar(item, "Checking") as bar:
+    with tqdm(desc=f"Checking {item.name}", total=item.size, unit="B", unit_scale=True, disable=not item.large) as bar:
         return checksums.measure(path, digest, bar.update) == item.checksum
-
-
-def _link(blob: Path, name: Path) -> None:
-    name.parent.mkdir(parents=True, exist_ok=True)
-    name.unlink(missing_ok=True)  # at most a link to a blob that was deleted
-    try:
-        name.symlink_to(os.path.relpath(blob, name.parent))
-    except OSError:
-        blob.replace(name)  # as huggingface_hub does where there are no links
 
 
 def _in_the_way(item: Item) -> KilnError:
@@ -258,21 +228,25 @@ def _explained(repository: str) -> Iterator[None]:
         yield
     except OfflineModeIsEnabled as error:
         raise KilnError("HF_HUB_OFFLINE is set, so nothing can be downloaded. Unset it for this command.") from error
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403, 451):
-            remedy = (
-                f"Accept its terms at https://huggingface.co/{repository}, then run `hf auth login` or set HF_TOKEN. "
-                "It may also be closed to your region."
-            )
-        else:
-            remedy = "Check --revision." if status == 404 else RESUME
-        raise KilnError(f"The Hub answered {status} for {repository}. {remedy}") from error
-    except httpx2.HTTPError as error:
-        raise KilnError(f"The connection to {constants.ENDPOINT} failed ({error}). {RESUME}") from error
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise KilnError(f"The disk is full. Make room. {RESUME}") from error
-        where = f" at {error.filename}" if error.filename else ""
-        why = error.strerror or "a file came with the wrong length"
-        raise KilnError(f"The download stopped{where}: {why}. {RESUME}") from error
+    except KilnError:
+        raise
+    except Exception as error:
+        raise KilnError(_explanation(error, repository)) from error
+
+
+def _explanation(error: Exception, repository: str) -> str:
+    status, page = _status(error), f"https://huggingface.co/{repository}"
+    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+        login = "run `hf auth login` or set HF_TOKEN" if status == 401 else "wait until the access is granted"
+        return f"{repository} is gated. Accept its terms at {page} with your account, then {login}."
+    if status:
+        remedies = {
+            401: "Your token is missing or no longer valid: run `hf auth login`, or set HF_TOKEN.",
+            403: f"Your token may not read it, or it is closed to your region. See {page}, and run `hf auth login`.",
+            404: "Check --revision.",
+            451: "It is closed to your region.",
+        }
+        return f"The Hub answered {status} for {repository}. {remedies.get(status, RESUME)}"
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return f"The disk is full. Make room. {RESUME}"
+    return f"The download from {constants.ENDPOINT} stopped ({error!s:.300}). {RESUME}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import KilnError
 
 OFFICIAL = "MiniMaxAI/MiniMax-H3-Image"
-MINIATURE = "miniature"
+MINIATURE, MINIATURE_SIDE = "miniature", 256
 MINIATURE_PATH = Path(__file__).resolve().parent.parent / "miniature"
 INDEX = "modular_model_index.json"
 SUBFOLDERS = {"encoder": "text_encoder", "transformer": "transformer_diffusers", "vae": "vae_diffusers"}
@@ -19,6 +19,10 @@ SINGLE_FILE_FOLDERS = {"encoder": "text_encoders", "transformer": "diffusion_mod
 ADD_ON_FOLDERS = {"lora": "loras", "upscaler": "latent_upscale_models"}  # never part of a checkpoint folder
 SINGLE_FILE_FOLDERS |= ADD_ON_FOLDERS
 SAFETENSORS = (".safetensors", ".sft")
+MODEL_FILES = (*SAFETENSORS, ".gguf")
+BUNDLES = "checkpoints"  # an all-in-one file there serves all three loaders
+FOLDER_NAMES = ("diffusers", BUNDLES, *SINGLE_FILE_FOLDERS.values())
+ADAPTER_CONFIG = "adapter_config.json"
 MAX_DEPTH = 5
 
 
@@ -62,7 +66,8 @@ class ModelFolders:
                     yield path
             if name == OFFICIAL:
                 yield from self._official(kind)
-        yield from (path for path in self._under(SINGLE_FILE_FOLDERS[kind], name) if not os.path.isdir(path))
+        for folder in file_folders(kind):
+            yield from (path for path in self._under(folder, name) if not os.path.isdir(path))
 
     def _under(self, folder: str, name: str) -> Iterator[Path]:
         for root in self.folders.get(folder, ()):
@@ -91,13 +96,14 @@ class ModelFolders:
     def _checkpoints(self) -> dict[str, Path]:
         found: dict[str, Path] = {}
         for root in self.folders.get("diffusers", ()):
-            names = {name.removesuffix(f"/{INDEX}") for name in _listing(root) if name.endswith(f"/{INDEX}")}
+            names = {name.removesuffix(f"/{INDEX}") for name in listing(root) if name.endswith(f"/{INDEX}")}
             found = {name: root / name for name in names} | found
         return found
 
     def _files(self, kind: str) -> list[str]:
-        names = (name for root in self.folders.get(SINGLE_FILE_FOLDERS[kind], ()) for name in _listing(root))
-        return [name for name in dict.fromkeys(names) if name.lower().endswith(SAFETENSORS)]
+        roots = (root for folder in file_folders(kind) for root in self.folders.get(folder, ()))
+        names = dict.fromkeys(name for root in roots for name in listing(root))
+        return [name for name in names if name.lower().endswith(SAFETENSORS if kind in ADD_ON_FOLDERS else MODEL_FILES)]
 
     def _offer(self, kind: str) -> str:
         names = [name for name in self.names(kind) if name != OFFICIAL or any(self._candidates(kind, name))]
@@ -110,10 +116,15 @@ class ModelFolders:
         )
 
 
+def file_folders(kind: str) -> list[str]:
+    return [SINGLE_FILE_FOLDERS[kind], *[BUNDLES] * (kind in SUBFOLDERS)]
+
+
 def relative_parts(name: str) -> list[str]:
     """A name's folders and file, written on any system. Empty if it could leave the folder that it is looked up in."""
     parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
-    drive = any(re.match("[A-Za-z]:", part) for part in parts)
+    # Elsewhere than on Windows, a:b is a file's name.
+    drive = re.match(r"[A-Za-z]:[/\\]", name) or any(os.path.splitdrive(part)[0] for part in parts)
     return [] if ".." in parts or drive or name.startswith(("/", "\\")) or "\0" in name else parts
 
 
@@ -139,12 +150,12 @@ def _modified(folder: str) -> int | None:
     return os.stat(folder).st_mtime_ns if os.path.isdir(folder) else None
 
 
-_listings: dict[Path, tuple[dict[str, int | None], list[str]]] = {}
+_listings: dict[tuple[Path, str], tuple[dict[str, int | None], list[str]]] = {}
 
 
-def _listing(root: Path) -> list[str]:
-    """The files under a model folder. ComfyUI asks several times a prompt, so it is kept until a folder changes."""
-    times, names = _listings.get(root, ({}, []))
+def listing(root: Path, suffix: str = "") -> list[str]:
+    """The files under a folder. ComfyUI asks several times a prompt, so it is kept until a folder changes."""
+    times, names = _listings.get((root, suffix), ({}, []))
     if times and all(_modified(folder) == when for folder, when in times.items()):
         return names
     times, names, settled = {str(root): _modified(str(root))}, [], time.time_ns() - 2 * 10**9
@@ -154,16 +165,20 @@ def _listing(root: Path) -> list[str]:
         deeper = not looped and len(parts) < MAX_DEPTH and not (parts and INDEX in files)
         subfolders[:] = [subfolder for subfolder in subfolders if deeper and not subfolder.startswith(".")]
         times[name] = _modified(name)
-        names += ["/".join((*parts, file)) for file in files if not looped and not file.startswith(".")]
+        names += [
+            "/".join((*parts, file))
+            for file in files
+            if not looped and not file.startswith(".") and file.endswith(suffix)
+        ]
     names.sort()
     # A folder that has only just changed could change again within the same tick of its file system's clock.
-    _listings[root] = (times, names) if all((when or 0) < settled for when in times.values()) else ({}, [])
+    _listings[root, suffix] = (times, names) if all((when or 0) < settled for when in times.values()) else ({}, [])
     return names
 
 
 def fingerprint(location: Location, kind: str) -> tuple[tuple[str, int, int, int], ...]:
     """Changes when any file that the loader may read does."""
-    paths = [location.path]
+    paths = [location.path, *[location.path.with_name(ADAPTER_CONFIG)] * (kind == "lora")]
     if location.path.is_dir():
         folders = (SUBFOLDERS[kind], "transformer", "vae", "tokenizer", "processor", "scheduler")
         paths = [location.path / INDEX, *(path for name in folders for path in (location.path / name).glob("*"))]

@@ -1,14 +1,15 @@
 """What a loader returns: a model's checked description, with no weights in it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..engine.adapters import Branch
 from ..engine.conditioning import EncoderIdentity
 from ..engine.pictures.references import EdgeLimits
 from ..engine.sampling.schedule import Grid
-from ..engine.weights import Branches, TransformerConfig, Weights
+from ..engine.weights import Block, TransformerConfig, Weights
 from .component import Component
 from .find import Location
 
@@ -37,14 +38,22 @@ class Adapter(Protocol):
     def component(self) -> Component: ...
 
     @property
-    def label(self) -> str: ...
+    def strength(self) -> float: ...
 
     @property
     def few_step(self) -> str | None:
         """For a distilled LoRA, the `spacing` that it needs, or "unknown"."""
 
-    def branches(self, weights: Weights) -> Mapping[str, Branches]:
-        """By the transformer's unit names."""
+    @property
+    def rank(self) -> int:
+        """The most that its branches on one of a block's matrices add up to."""
+
+    @property
+    def plain(self) -> bool:
+        """Whether it is a LoRA and nothing more."""
+
+    def branches(self, weights: Weights, unit: str, block: Block) -> Iterator[tuple[str, Branch]]:
+        """For that unit of the transformer, each with its part."""
 
 
 @dataclass(frozen=True, eq=False)

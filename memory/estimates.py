@@ -10,7 +10,7 @@ from ..engine.chunks import weight_slices
 from ..engine.formats import FORMATS
 from ..engine.formats.base import decoding_bytes
 from ..engine.kernels.kernel_set import KernelSet
-from ..engine.vae import tiles
+from ..engine.vae import encoder, tiles
 from ..engine.vae.autoencoder import Config, ratio
 from ..engine.weights import TransformerConfig
 
@@ -89,9 +89,12 @@ def vae_encoding(config: Config, size: Size, fast: bool, device: torch.device) -
     area, largest = tiles.TILE**2, 0
     for channels, factor in zip(config["block_out_channels"], config["spatial_downsample_factors"], strict=True):
         # Stock pads its one frame to three, and on a CPU may unfold all 27 taps.
-        largest = max(largest, 4 * area * channels * (9 if fast else 40) + 108 * channels**2)
+        copies = 7 * encoder.batch_size(device) if fast else 40
+        largest = max(largest, 4 * area * channels * copies + 108 * channels**2)
         area //= factor**2
-    return _with_overhead(20 * size[0] * size[1] + largest, device, 0.4 if fast else 1.0)
+    # The fast one copies each convolution's last slice.
+    slices = 36 * 2 * config["layers_per_block"] * sum(n**2 for n in config["block_out_channels"]) * fast
+    return _with_overhead(20 * size[0] * size[1] + largest + slices, device, 0.4 if fast else 1.0)
 
 
 def floats(size: Size, pictures: int) -> int:

@@ -20,14 +20,15 @@ from ..engine.kernels.kernel_set import CHOICES, KernelSet
 from ..engine.kernels.trial import Trial, Verdict
 from ..engine.progress import Progress, log
 from ..engine.weights import TransformerConfig
-from ..errors import KilnError, NoRoomError
-from . import budget
+from ..errors import KilnError, NoRoomAtAllError, SettingError
+from . import budget, compiled_cache
 from .weight_cache import CACHE
 
 SETTING = "H3_KILN_KERNELS"
-VERSION = 2  # of the saved choices; raise it when a kernel or a probe changes
+VERSION = 3  # of the saved choices; raise it when a kernel or a probe changes
 LIBRARIES = ("torch", "triton", "triton-windows", "comfy-kitchen")
 NEEDS = {"int8": "comfy-kitchen 0.2.44 or later", "sage": "the sageattention package"}
+NEEDS["sol"] = NEEDS["int8"]
 
 NO_COMPILER = (
     "The fused kernels could not be compiled, which makes sampling slower, and fp8 slower than bf16: {}. They need "
@@ -48,14 +49,16 @@ def choose_kernels(
     before_trial: Callable[[], None] = lambda: None,
     lora: bool = False,
 ) -> KernelSet:
-    """Without `config`, only the dense linear is chosen. `forced`, from `KernelSet.describe`, overrides the setting."""
-    wanted = _forced(forced or {})
+    """Without `config`, only the VAE's kernels are chosen. `forced`, from `describe`, overrides the setting."""
+    wanted = forced_choices(forced or {})
     key = (device, config, precision, attention, lora, tuple(sorted(wanted.items())))
     with CACHE.lock:
         for last_try in (False, True):
             if key in _chosen:
                 break
             before_trial()
+            if device.type == "cuda":
+                compiled_cache.load()
             try:
                 _chosen[key] = _choose(Trial(device, config, precision, progress, lora), attention, wanted)
                 continue
@@ -63,7 +66,7 @@ def choose_kernels(
                 if not out_of_memory(error):
                     raise
             if last_try:
-                raise NoRoomError(
+                raise NoRoomAtAllError(
                     f"{device} has no room to check the kernels, which takes about 1 GB. "
                     "Unload other models, or set kernels to reference."
                 )
@@ -72,14 +75,14 @@ def choose_kernels(
         return _chosen[key]
 
 
-def _forced(given: Mapping[str, str]) -> dict[str, str]:
+def forced_choices(given: Mapping[str, str]) -> dict[str, str]:
     items = (item.partition("=") for item in os.environ.get(SETTING, "").split(",") if item.strip())
     wanted = {name.strip(): value.strip() for name, _, value in items}
     wanted |= {name: value for name, value in given.items() if name not in ("attention", "activations")}
     for name, value in wanted.items():
         if value not in CHOICES.get(name, ()):
             known = ", ".join(f"{slot}={'|'.join(values)}" for slot, values in CHOICES.items())
-            raise KilnError(
+            raise SettingError(
                 f"{SETTING} has {name}={value}. Unset it, or give any of these with commas between: {known}."
             )
     return wanted
@@ -132,13 +135,13 @@ def _force(trial: Trial, slot: str, kernels: KernelSet, name: str) -> KernelSet:
     elif name != trial.candidates(slot, kernels)[-1]:
         fault = trial.contest(slot, kernels, [name], timed=False).faults.get(name)
     if fault:
-        raise KilnError(f"{slot}={name} is forced, but on {trial.device} {fault}. Take it out of {SETTING}.")
+        raise SettingError(f"{slot}={name} is forced, but on {trial.device} {fault}. Take it out of {SETTING}.")
     return kernels.using(slot, name)
 
 
 def _record_path(trial: Trial, slot: str, kernels: KernelSet) -> tuple[Path, dict[str, object]]:
     about: dict[str, object] = {"version": VERSION, "device": device_name(trial.device), **versions(), "slot": slot}
-    if trial.config is not None and slot != "dense":
+    if trial.config is not None and slot not in ("dense", "vae"):
         about |= {"head": trial.config.attention_head_dim, "small": trial.small}
         if slot != "sdpa":
             about |= {"shapes": trial.config.matrix_shapes, "precision": trial.precision, "lora": trial.lora}
@@ -164,7 +167,7 @@ def _pick(trial: Trial, slot: str, kernels: KernelSet) -> KernelSet:
     choice, raised = _recall(path, names)
     # An error's cause may have passed, so those candidates run again in each process. So does a choice that needs a
     # compiler or an extension: either may have gone, and a compiled kernel takes its tiling from its first length.
-    fragile = choice in ("compiled", "kitchen") or (slot == "matmul" and kernels.pointwise == "compiled")
+    fragile = choice in ("compiled", "kitchen", "triton") or (slot == "matmul" and kernels.pointwise == "compiled")
     again = [*raised, *([choice] if choice and fragile else [])]
     verdict = trial.contest(slot, kernels, again, timed=False) if again else Verdict()
     if choice is None or verdict.faults.keys() != set(raised):

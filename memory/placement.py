@@ -36,6 +36,7 @@ class Needs:
     ram: int = 0  # pictures and other results in RAM
     one_pass: bool = False  # streaming then costs no more than loading, so nothing is evicted to avoid it
     beside: Sequence[Component] = ()  # small components that are resident throughout: AdaLN tables and LoRAs
+    meanwhile: int = 0  # the part of `working` that is other stages' weights, read while this one loads and runs
     advice: Callable[[int], str] = lambda room: ""  # what would fit in that room
 
     def size(self, names: Collection[str]) -> int:

@@ -1,8 +1,9 @@
 """One component's units: those on the device, those staged in RAM, and streaming the rest."""
 
+import contextlib
 import threading
-from collections.abc import Generator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -99,3 +100,31 @@ class Residency:
         for tensor in tensors.values():
             tensor.record_stream(compute)
         return tensors
+
+
+@contextlib.contextmanager
+def preloading(units: Sequence[tuple[Residency, str]], device: torch.device) -> Iterator[None]:
+    """Loads those units on another thread until the block ends. Their own stage loads the rest, and reports faults."""
+    stopped, entries = threading.Event(), {entry for entry, _ in units}
+
+    def tick() -> None:
+        if stopped.is_set():
+            raise CancelledError
+
+    def load() -> None:
+        with torch.inference_mode(), selected(device):
+            for entry, name in units:
+                tick()
+                entry.load(name, tick)
+
+    with ThreadPoolExecutor(1, thread_name_prefix="h3-kiln-preload") as pool:
+        for entry in entries:
+            entry.in_use += 1
+        loading = pool.submit(load)
+        try:
+            yield
+        finally:
+            stopped.set()
+            wait([loading])
+            for entry in entries:
+                entry.in_use -= 1

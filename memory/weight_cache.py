@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from ..engine.devices import out_of_memory, running_on
 from ..engine.progress import Progress, log
-from ..errors import NoRoomError
+from ..errors import NoRoomAtAllError, NoRoomError
 from . import budget, process_claims
 from .budget import Budget, gigabytes
 from .encoding_cache import IN_MEMORY
+from .idle import IdleTimer
 from .placement import Needs, Placement, spread
-from .residency import Residency
+from .residency import Residency, preloading
 from .stage_stats import STAGE_STATS
 
 # The order of eviction. The encoder is read once a prompt at most, and the transformer six times a picture.
@@ -41,6 +42,7 @@ class Cache:
         self.host = Host()
         self.lock = threading.RLock()  # one stage at a time, or two would count on the same room
         self._entries: dict[tuple[str, torch.device], Residency] = {}  # least recently used first
+        self._idle = IdleTimer(self.lock, self.release)
 
     def _on(self, device: torch.device | None) -> list[Residency]:
         return [entry for entry in tuple(self._entries.values()) if device in (None, entry.device)]
@@ -97,7 +99,7 @@ class Cache:
 
         If an allocation fails although the budget had room, memory is freed and the stage is run once more.
         """
-        with self.lock, running_on(device):
+        with self.lock, running_on(device), self._idle.paused():
             try:
                 with contextlib.ExitStack() as stack:
                     beside = [stack.enter_context(self._hold(each, device, progress))[0] for each in needs.companions()]
@@ -112,7 +114,7 @@ class Cache:
             finally:
                 self._settle(device)
             if not retry:
-                raise NoRoomError(
+                raise NoRoomAtAllError(
                     f"{needs.stage.capitalize()} with the {needs.component.label} ran out of memory on {device}, "
                     f"although {gigabytes(self.budget(device).device)} seemed available ({cause}). Close other "
                     "programs, or set a lower H3_KILN_MEMORY_GB so that more of the model is streamed."
@@ -142,6 +144,33 @@ class Cache:
             yield entry, self._predict(needs, entry, placement)
         finally:
             entry.in_use -= 1
+
+    def run_while_loading(
+        self, needs: Needs, later: Sequence[Needs], device: torch.device, progress: Progress, work: Callable[..., T]
+    ) -> T:
+        """As `run`. If all fits without evicting anything, another thread reads the later stages' weights meanwhile."""
+        stages = [stage for each in later for stage in (*each.companions(), each)]
+        with self.lock:
+            entries = [self._entries.get((s.component.key, device)) or Residency(s.component, device) for s in stages]
+            pairs = zip(entries, stages, strict=True)
+            missing = [
+                (e, name) for e, stage in pairs for name in (*stage.kept, *stage.layers) if name not in e.resident
+            ]
+            units = [entry.component.units[name] for entry, name in missing]
+            extra = sum(unit.nbytes for unit in units) + max((unit.nbytes + unit.scratch for unit in units), default=0)
+            both = dataclasses.replace(needs, working=needs.working + extra, meanwhile=extra)
+            free = self._room(both, device)[0] - self.held(device)
+            if not missing or device.type == "mps" or both.whole(device) + extra > free:  # MPS is not safe in threads
+                return self.run(needs, device, progress, work)
+            self._entries |= {(entry.component.key, device): entry for entry in entries}
+            try:
+                with preloading(missing, device):
+                    return self.run(both, device, progress, work, retry=False)
+            except NoRoomError:
+                log.warning("H3 Kiln: there was no room to load two models at once. Loading them in turn.")
+            finally:
+                self._settle(device)
+            return self.run(needs, device, progress, work)
 
     def make_room(self, needs: Needs, device: torch.device) -> None:
         """For work that holds no weights. It frees what it can, and refuses nothing."""
@@ -250,6 +279,9 @@ class Cache:
             progress.update(stage, done * 1000 // total, 1000)
 
         predicted = self._predict(Needs(stage, needs.component, needs.kept, placement.resident), entry, placement)
+        predicted += needs.meanwhile
+        staged = [needs.component.units[name] for name in names if name not in (*needs.kept, *placement.resident)]
+        predicted += max((unit.nbytes + unit.scratch for unit in staged), default=0)  # each passes through the device
         with STAGE_STATS.stage(stage, entry.device, self.held(entry.device), predicted):
             for name in names:
                 tick()
@@ -296,7 +328,9 @@ def _refusal(needs: Needs, least: int, room: int, limits: Budget, device: torch.
     for claim in process_claims.others(budget.pool_name(device)):
         text += f" Another {claim} holds {gigabytes(claim.held + claim.working)}: unload its models or stop it."
     remedy = "Raise H3_KILN_MEMORY_GB." if limits.device == limits.cap else "Close other programs to free memory."
-    return NoRoomError(" ".join(filter(None, [text, needs.advice(room + results), remedy])))
+    advice = needs.advice(room + results)
+    smaller_fits = advice and dataclasses.replace(needs, working=0).least(device) <= room + results
+    return (NoRoomError if smaller_fits else NoRoomAtAllError)(" ".join(filter(None, [text, advice, remedy])))
 
 
 CACHE = Cache()

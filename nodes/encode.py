@@ -58,6 +58,8 @@ def encoded(conditioning: Any, progress: NodeProgress) -> Conditioning:
 
 
 class H3KilnEncode(Node):
+    ABOUT_INPUTS = f" It takes {MAX_PICTURES} pictures at most, as images.{SOCKETS[0]} to images.{SOCKETS[-1]}."
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         picture = io.MultiType.Input(
@@ -97,22 +99,16 @@ class H3KilnEncode(Node):
         images: Mapping[str, Any] | None = None,
         soft_start: bool = False,
         cluster: Any = None,
-        **unknown: Any,
     ) -> io.NodeOutput:
-        if unknown:  # only a graph written by hand can have these
-            raise KilnError(
-                f"Encode has no input {min(unknown)}. It takes {MAX_PICTURES} pictures at most, as "
-                f"images.{SOCKETS[0]} to images.{SOCKETS[-1]}."
-            )
         progress = NodeProgress()
         from ..pipeline.encoding import Encoding
 
         encoding = Encoding(encoder, prompt, _pictures(images or {}), soft_start)
         for warning in encoding.warnings:
             progress.warn(warning)
-        if not preflight.would_pass(encoding.outline):
+        if (jobs := preflight.check(encoding.outline)) is None:
             return io.NodeOutput(encoding, ui=progress.ui("Left for the Sampler, which has an error to show."))
-        conditioning = executor_for(cluster).encode(encoding, progress)
+        conditioning = executor_for(cluster).encode(encoding, progress, next(iter(jobs), None))
         return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
 
 

@@ -1,6 +1,6 @@
 from comfy_api.latest import ComfyExtension, io
 
-from . import cluster, core, encode, framing, loaders, lora, sampler, saved, schedule, status
+from . import cluster, core, encode, framing, loaders, lora, pictures, sampler, saved, schedule, status
 from .host import queue
 
 
@@ -11,6 +11,6 @@ class KilnExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             node
-            for module in (loaders, lora, encode, sampler, schedule, framing, saved, status, core, cluster)
+            for module in (loaders, lora, encode, sampler, schedule, framing, pictures, saved, status, core, cluster)
             for node in module.NODES
         ]

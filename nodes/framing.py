@@ -6,7 +6,7 @@ from comfy_api.latest import io
 from ..engine.pictures import masks, sizes
 from ..errors import KilnError
 from .host.node import Node
-from .sockets import CATEGORY
+from .sockets import CATEGORY, provenance_of, with_provenance
 
 SOURCE = "source"
 CropType = io.Custom("H3KILN_CROP")
@@ -125,7 +125,7 @@ class H3KilnStitch(Node):
     def execute(
         cls, image: torch.Tensor, crop: masks.Crop, feather: int = 0, match_colour: bool = False
     ) -> io.NodeOutput:
-        return io.NodeOutput(masks.stitch(image, crop, feather, match_colour))
+        return io.NodeOutput(with_provenance(masks.stitch(image, crop, feather, match_colour), provenance_of(image)))
 
 
 NODES = [H3KilnSize, H3KilnCrop, H3KilnStitch]

@@ -49,7 +49,7 @@ class H3KilnLoRA(Node):
         )
 
     @classmethod
-    def validate_inputs(cls, lora: str | None) -> bool | str:
+    def validate_inputs(cls, lora: str | None = "") -> bool | str:
         return folders.validate_name("lora", lora)
 
     @classmethod
@@ -57,7 +57,7 @@ class H3KilnLoRA(Node):
         return folders.files_of("lora", lora)
 
     @classmethod
-    def execute(cls, transformer: Any, lora: str, strength: float, qkv_order: str = "auto") -> io.NodeOutput:
+    def execute(cls, transformer: Any, lora: str = "", strength: float = 1.0, qkv_order: str = "auto") -> io.NodeOutput:
         progress = NodeProgress()
         changed = with_lora(transformer, folders.model_folders().find("lora", lora), strength, qkv_order, progress.warn)
         return io.NodeOutput(changed, ui=progress.ui())

@@ -18,7 +18,7 @@ from .host.node import Node
 from .host.progress import NodeProgress, list_index, to_image
 from .host.vae import handle_of
 from .host.workers import executor_for
-from .sockets import CATEGORY, ClusterType, ConditioningType, ScheduleType, TransformerType, setting
+from .sockets import CATEGORY, ClusterType, ConditioningType, ScheduleType, TransformerType, setting, with_provenance
 
 
 def _inputs() -> list[io.Input]:
@@ -77,10 +77,12 @@ def _check_early(graph: Any, cluster: Any, **inputs: Any) -> None:
     """With all inputs but the conditioning, for which the least stands in."""
     progress, width = NodeProgress(), inputs["transformer"].config.text_dim
 
-    def check(outline: Outline, **changes: int) -> None:
+    def check(outline: Outline, **changes: int) -> Job | None:
         job = _job(**inputs | changes | {"conditioning": outline})
-        if not cluster:  # there, the memory that counts is the workers'
-            executor_for(None).check([job], progress)
+        if cluster:  # there, the memory that counts is the workers'
+            return None
+        executor_for(None).check([job], progress)
+        return job
 
     unknown = inputs.get("start") is None and 0 in (inputs["width"], inputs["height"])
     check(Outline(EncoderIdentity("", "", width), 1), **dict.fromkeys(("width", "height") * unknown, 32))
@@ -96,6 +98,10 @@ def _run(items: Sequence[Mapping[str, Any]], cluster: Any, progress: NodeProgres
 
 
 def _image(result: Result, start: Any) -> torch.Tensor:
+    return with_provenance(_pixels(result, start), result.provenance)
+
+
+def _pixels(result: Result, start: Any) -> torch.Tensor:
     """What was not to change keeps even the values that 8 bits cannot hold."""
     image, job = to_image(result.pixels), result.job
     if not isinstance(start, torch.Tensor) or start.shape[1:] != image.shape[1:] or not job.start:

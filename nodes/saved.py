@@ -1,5 +1,6 @@
 """Saving and loading a conditioning."""
 
+import contextlib
 from pathlib import Path
 
 from comfy_api.latest import io
@@ -32,7 +33,8 @@ class H3KilnSaveConditioning(Node):
 
     @classmethod
     def execute(cls, conditioning: Conditioning, filename_prefix: str) -> io.NodeOutput:
-        path, subfolder = folders.new_conditioning_path(filename_prefix)
+        folder, stem, counter, subfolder = folders.output_place(filename_prefix)
+        path = folder / f"{stem}_{counter:05}_{folders.SAVED_SUFFIX}"
         conditioning_file.save(encoded(conditioning, NodeProgress()), path)
         saved = {"filename": path.name, "subfolder": subfolder, "type": "output"}
         return io.NodeOutput(ui={"text": [f"Saved {Path(subfolder, path.name).as_posix()}"], "files": [saved]})
@@ -56,18 +58,20 @@ class H3KilnLoadConditioning(Node):
         )
 
     @classmethod
-    def validate_inputs(cls, file: str | None) -> bool | str:
+    def validate_inputs(cls, file: str | None = "") -> bool | str:
         try:
             return file is None or bool(folders.conditioning_path(file))
         except KilnError as error:
             return str(error)
 
     @classmethod
-    def fingerprint_inputs(cls, file: str) -> object:
-        return repr(File.at(folders.conditioning_path(file)))
+    def fingerprint_inputs(cls, file: str | None = None) -> object:
+        with contextlib.suppress(KilnError):
+            return repr(File.at(folders.conditioning_path(file)))
+        return float("nan")
 
     @classmethod
-    def execute(cls, file: str) -> io.NodeOutput:
+    def execute(cls, file: str | None = None) -> io.NodeOutput:
         conditioning = conditioning_file.load(folders.conditioning_path(file))
         return io.NodeOutput(conditioning, ui={"text": ["\n".join(summary(conditioning))]})
 

@@ -50,7 +50,7 @@ class H3KilnUpscalerLoader(Node):
         )
 
     @classmethod
-    def validate_inputs(cls, model: str | None = None) -> bool | str:
+    def validate_inputs(cls, model: str | None = "") -> bool | str:
         return folders.validate_name("upscaler", model)
 
     @classmethod

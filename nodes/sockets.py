@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from comfy_api.latest import io
 
 from ..pipeline.request import Request
@@ -24,3 +25,13 @@ def setting(name: str, **options: Any) -> io.Input:
         return io.Boolean.Input(name, **options)
     kind = io.Int if schema["type"] == "integer" else io.Float
     return kind.Input(name, min=schema["minimum"], max=schema["maximum"], **options)
+
+
+def with_provenance(images: torch.Tensor, records: list[dict[str, Any]]) -> torch.Tensor:
+    """An IMAGE is a bare tensor, so the records ride on the object, and end where another node makes a new one."""
+    vars(images)["h3_kiln_provenance"] = records
+    return images
+
+
+def provenance_of(images: torch.Tensor) -> list[dict[str, Any]]:
+    return getattr(images, "h3_kiln_provenance", None) or [{}] * len(images)

@@ -41,6 +41,8 @@ class Encoding:
         self.encoder, self.warnings = encoder, list[str]()
         warn = self.warnings.append
         prompts.check_prompt(prompt, len(pictures))
+        self.prompt = prompt
+        self.warnings += prompts.foreign_syntax(prompt)
         if (pictures or soft_start) and encoder.no_vision:
             raise KilnError(f"Pictures and soft_start need the encoder's vision tower, but {encoder.no_vision}")
         sizes = [picture.sizes(encoder.limits, f"Picture {n}") for n, picture in enumerate(pictures, 1)]
@@ -75,7 +77,7 @@ class Encoding:
     def conditioning(self, embed: Callable[[Passage], torch.Tensor]) -> Conditioning:
         segments = tuple(Segment(embed(each), torch.tensor(each.tags), stop=each.stop) for each in self.passages)
         references = tuple(Reference(p.resized(size), p.image.size, p.use) for p, size in self._pictures)
-        return Conditioning(segments, references, self.encoder.identity)
+        return Conditioning(segments, references, self.encoder.identity, prompt=self.prompt)
 
 
 def encoder_needs(encoder: EncoderHandle, passage: Passage, device: torch.device) -> Needs:
@@ -92,7 +94,11 @@ def encoder_needs(encoder: EncoderHandle, passage: Passage, device: torch.device
     )
 
 
-def embed(encoder: EncoderHandle, passage: Passage, device: torch.device, progress: Progress) -> torch.Tensor:
+def embed(
+    encoder: EncoderHandle, passage: Passage, device: torch.device, progress: Progress, later: Sequence[Needs] = ()
+) -> torch.Tensor:
+    """`later` are the stages that will follow, whose weights may be read meanwhile."""
+
     def update(stage: str, done: int, total: int) -> None:
         if device.type == "cpu":  # bitsandbytes may repack each layer at its first pass, and malloc keeps the copies
             budget.trim()
@@ -107,4 +113,4 @@ def embed(encoder: EncoderHandle, passage: Passage, device: torch.device, progre
     key = key_for(device, encoder.component.key, passage.ids, [content(view) for view in passage.views])
     needs = encoder_needs(encoder, passage, device)
     with CACHE.lock:
-        return cached_encoding(key, lambda: CACHE.run(needs, device, progress, work))["embeddings"]
+        return cached_encoding(key, lambda: CACHE.run_while_loading(needs, later, device, progress, work))["embeddings"]

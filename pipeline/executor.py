@@ -11,6 +11,7 @@ from ..engine.kernels.kernel_set import KernelSet
 from ..engine.progress import Progress
 from ..errors import ClusterError, KilnError
 from ..loaders.handles import EncoderHandle
+from ..memory import compiled_cache
 from ..memory.stage_stats import STAGE_STATS
 from ..memory.weight_cache import CACHE
 from . import forecast, needs, sampling, vae_stages
@@ -18,7 +19,8 @@ from .encoding import Encoding, Passage, embed
 from .job import Job, Result
 
 # A list is encoded before it is sampled, so that the encoder is read once, in windows that hold about this much.
-WINDOW_BYTES, WINDOW_JOBS = 500 * 10**6, 256
+# The first are shorter, so that a long list gives its first picture soon.
+WINDOW_BYTES, WINDOW_JOBS = 500 * 10**6, (16, 64, 256)
 
 
 class Executor(abc.ABC):
@@ -29,7 +31,7 @@ class Executor(abc.ABC):
         """Refuse what does not fit, without reading a weight."""
 
     @abc.abstractmethod
-    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress) -> torch.Tensor: ...
+    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress, then: Job | None) -> torch.Tensor: ...
 
     @abc.abstractmethod
     def sample(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
@@ -39,8 +41,9 @@ class Executor(abc.ABC):
     def close(self) -> None:
         """Free the weights. A later run loads them again."""
 
-    def encode(self, encoding: Encoding, progress: Progress) -> Conditioning:
-        return encoding.conditioning(lambda passage: self.embed(encoding.encoder, passage, progress))
+    def encode(self, encoding: Encoding, progress: Progress, then: Job | None = None) -> Conditioning:
+        """`then` is the job that it is for, if that is known."""
+        return encoding.conditioning(lambda passage: self.embed(encoding.encoder, passage, progress, then))
 
     def run(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
         """All are checked before any starts, and the first error ends the run."""
@@ -48,8 +51,8 @@ class Executor(abc.ABC):
 
     def run_each(self, jobs: Iterable[Job | KilnError], progress: Progress) -> Iterator[Result | KilnError]:
         """For each in turn its result, or the error that it alone suffered. An error among the jobs is passed on."""
-        remaining = iter(jobs)
-        while window := self._window(remaining, progress):
+        remaining, lengths = iter(jobs), itertools.chain(WINDOW_JOBS, itertools.repeat(WINDOW_JOBS[-1]))
+        while window := self._window(itertools.islice(remaining, max(next(lengths), self.together)), progress):
             while window:
                 group = [*itertools.takewhile(lambda job: isinstance(job, Job), window[: self.together])]
                 yield from self._sample_each(group, progress) if group else window[:1]  # type: ignore[arg-type, misc]
@@ -59,7 +62,7 @@ class Executor(abc.ABC):
         def encoded(job: Job) -> Job:
             if not isinstance(job.conditioning, Encoding):
                 return job
-            return job.replace(conditioning=self.encode(job.conditioning, progress))
+            return job.replace(conditioning=self.encode(job.conditioning, progress, job))
 
         self.check(jobs, progress)
         return [*map(encoded, jobs)]
@@ -75,7 +78,7 @@ class Executor(abc.ABC):
                 raise
             except KilnError as error:
                 window.append(error.with_traceback(None))
-            if len(window) >= WINDOW_JOBS or held > WINDOW_BYTES:
+            if held > WINDOW_BYTES:
                 break
         return window
 
@@ -108,8 +111,9 @@ class LocalExecutor(Executor):
         for job in jobs:
             needs.check(job, self.device)
 
-    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress) -> torch.Tensor:
-        return embed(encoder, passage, self.device, progress)
+    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress, then: Job | None) -> torch.Tensor:
+        later = [needs.of_sampling(then, None, self.device), needs.of_decoding(then, self.device)] if then else []
+        return embed(encoder, passage, self.device, progress, later)
 
     def sample(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
         return [self._picture(job, progress) for job in jobs]
@@ -124,6 +128,8 @@ class LocalExecutor(Executor):
             pixels = vae_stages.decode(
                 job.vae, latents, job.size, needs.of_decoding(job, device), kernels, device, progress
             )
+            if kernels and "compiled" in (kernels.pointwise, kernels.vae):
+                compiled_cache.save()
             return finish(job, pixels, latents, kernels, warnings)
 
     def close(self) -> None:

@@ -12,12 +12,15 @@ import torch
 from PIL import Image
 
 from ..engine.conditioning import Conditioning, EncoderIdentity, Outline
+from ..engine.kernels.attention import SPARSE_ROWS
 from ..engine.pictures.masks import Crop
 from ..engine.pictures.start import Start
 from ..engine.sampling.schedule import Schedule
 from ..errors import KilnError
 from ..loaders.component import Component
+from ..loaders.find import MINIATURE, MINIATURE_SIDE
 from ..memory.stage_stats import Stage
+from ..settings import VERSION
 from .request import Request, Size, check_size
 from .scheduling import plan_schedule
 
@@ -85,7 +88,7 @@ class Job:
                 f"start is a latent of {width}x{height} pixels, and each side must be a multiple of {self.multiple}. "
                 "Resize it, or use a picture."
             )
-        check_size(width, height)
+        check_size(width, height, followed=True)
         if not self.request.follows_picture and self.canvas not in (
             self.size,
             self.request.canvas(self.size, self.multiple),
@@ -140,6 +143,11 @@ class Job:
     def notes(self) -> list[str]:
         """Warnings that follow from the job itself."""
         notes = plan_schedule(self.request, self.transformer)[1]
+        if self.transformer.location.name == MINIATURE and max(self.canvas) > 2 * MINIATURE_SIDE:
+            notes.append(
+                f"The miniature draws at {MINIATURE_SIDE}x{MINIATURE_SIDE}, and gives a blur on this canvas. Set width "
+                f"and height to {MINIATURE_SIDE}, and min_canvas to 32."
+            )
         if last := self.schedule.sigmas[-1]:
             notes.append(f"sigmas end at {last:.3g}, so the picture still holds noise. End them at 0 to finish it.")
         width, height = self.start.size(self.vae.ratio) if self.start else self.canvas
@@ -148,6 +156,8 @@ class Job:
                 f"start is {width}x{height}, and was stretched to {self.size[0]}x{self.size[1]}. A width and height "
                 "of 0 follow it."
             )
+        if self.request.attention == "sol" and self.tokens < SPARSE_ROWS:
+            notes.append(f"attention=sol starts at {SPARSE_ROWS:,} tokens. This has {self.tokens:,}, so it was exact.")
         if self.start and self.start.mask is None and self.schedule.sigmas[0] == 1:
             notes.append("At denoise 1 with no mask, start gives only its size. Lower denoise to keep some of it.")
         return notes
@@ -192,6 +202,25 @@ class Result:
     @property
     def seeds(self) -> list[int]:
         return self.job.request.seeds
+
+    @property
+    def provenance(self) -> list[dict[str, Any]]:
+        """For each picture, what it takes to make it again."""
+        job, model, encoder = self.job, self.job.transformer.component, self.job.outline.encoder
+        record = {"prompt": getattr(job.conditioning, "prompt", None), **job.request.settings}
+        record["soft_start"] = any(each.stop for each in getattr(job.conditioning, "segments", ()))
+        record |= {"model": model.model, "encoder": encoder.model, "vae": job.vae.component.model}
+        record |= {"precision": model.precision, "encoder_precision": encoder.precision}
+        record["loras"] = [[each.component.model, each.strength] for each in job.transformer.adapters]
+        record |= {"upscaler": job.upscaler.model} if job.upscaler and job.schedule.draft_steps else {}
+        del record["batch_size"]
+        used: dict[str, Any] = {
+            "precision": model.precision,
+            "encoder_precision": encoder.precision,
+            "canvas": job.canvas,
+        }
+        used |= {"sigmas": job.schedule.sigmas, "kernels": self.kernels}
+        return [record | {"seed": seed, "version": VERSION, "used": used} for seed in self.seeds]
 
     @property
     def warnings(self) -> list[str]:

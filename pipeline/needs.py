@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ..engine.blocks.fast_block import branch_bytes
 from ..engine.kernels.kernel_set import KernelSet
 from ..errors import KilnError
 from ..loaders.handles import TransformerHandle, VaeHandle
@@ -33,6 +34,10 @@ def of_transformer(
     config = handle.config
     working = estimates.sampling(config, tokens, handle.component.precision, kernels, device)
     working += estimates.off_grid(config) * off_grid
+    if adapters := handle.adapters:
+        working += branch_bytes(
+            config, tokens, sum(each.rank for each in adapters), all(each.plain for each in adapters)
+        )
     beside = [handle.adaln, *(adapter.component for adapter in handle.adapters)]
     return Needs(
         "sampling", handle.component, ["stem"], [*config.block_units, *config.refiner_units], working, beside=beside

@@ -12,7 +12,7 @@ from ..engine.pictures.start import Start
 from ..loaders.handles import Handles
 from .encoding import Encoding
 from .job import Job
-from .pictures import decode_pictures
+from .pictures.inputs import decode_pictures
 from .request import MASK_MARGIN, Request
 
 
@@ -34,7 +34,7 @@ class _Inputs:
         warnings: list[str] = []
         request, crop, start = decode_pictures(request, warnings.append), None, None
         pictures = list(request.images)
-        mask = None if request.mask is None else 1 - _floats(request.mask.getchannel("A"))
+        mask = None if request.mask is None else masks.cleaned(1 - _floats(request.mask.getchannel("A")))
         if request.start is not None:
             start = Start(torch.from_numpy(np.array(request.start))[None], mask=mask)
         elif mask is not None:

@@ -30,16 +30,17 @@ def random_seed() -> int:
     return secrets.randbelow(2**31)
 
 
-def check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int, followed: bool = False) -> None:
+    why = "The size follows the picture unless you give one. " * followed
     if width * height > MAX_MEGAPIXELS * MEGAPIXEL:
+        remedy = "Give a smaller size, or shrink the picture" if followed else "Lower the width and height"
         raise KilnError(
-            f"{width}x{height} is {width * height / MEGAPIXEL:.1f} MP, and a canvas is at most {MAX_MEGAPIXELS} MP. "
-            "Lower the width and height."
+            f"{why}{width}x{height} is {width * height / MEGAPIXEL:.1f} MP, and a canvas is at most {MAX_MEGAPIXELS} "
+            f"MP ({MAX_MEGAPIXELS * MEGAPIXEL / 1e6:.1f} million pixels). {remedy}."
         )
     if max(width, height) > MAX_RATIO * min(width, height):
-        raise KilnError(
-            f"{width}x{height} is thinner than {MAX_RATIO}:1, a canvas's limit. Bring width and height closer."
-        )
+        remedy = "Crop or pad the picture" if followed else "Bring width and height closer"
+        raise KilnError(f"{why}{width}x{height} is thinner than {MAX_RATIO}:1, a canvas's limit. {remedy}.")
 
 
 def _side(name: str) -> Any:
@@ -78,8 +79,8 @@ class Request(Fields):
     )
     attention: Attention = Field(
         default="exact",
-        description="exact is the fastest exact attention. int8 (comfy-kitchen 0.2.44) and sage (SageAttention) are "
-        "quantised and lossy, and need a GPU.",
+        description="exact is the fastest exact attention. The others are lossy and need a GPU: int8 (comfy-kitchen "
+        "0.2.44) and sage (SageAttention) are quantised, and sol (comfy-kitchen) is sparse from about 12 MP.",
     )
     soft_start: bool = Field(
         default=False,
@@ -207,7 +208,7 @@ class Request(Fields):
             raise KilnError("A width or height of 0 follows Picture 1, but there is none. Set both, or add a picture.")
         scale = self.width / picture[0] or self.height / picture[1] or 1
         width, height = (max(1, round(side * scale)) for side in picture)
-        check_size(width, height)
+        check_size(width, height, followed=True)
         return width, height
 
     def canvas(self, size: Size, multiple: int) -> Size:

@@ -9,15 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from ..engine.adapters import Branch, Branches
 from ..engine.conditioning import Conditioning
 from ..engine.devices import Ticker, check_finite
 from ..engine.kernels.kernel_set import KernelSet
-from ..engine.layout import BlockRunner, Layout
+from ..engine.layout import BlockRunner
 from ..engine.progress import Progress
 from ..engine.sampling import solvers
 from ..engine.sampling.denoiser import Denoiser, Transformer
 from ..engine.sampling.upscaler import upscale
-from ..engine.weights import Branch, Weights
+from ..engine.weights import Block, Weights
 from ..loaders.handles import Adapter, TransformerHandle
 from ..loaders.models.upscaler import UNIT as UPSCALER
 from ..memory import estimates
@@ -56,12 +57,11 @@ def kernels_for(
     return kernels
 
 
-def _branches(adapters: Sequence[Adapter], held: Sequence[Weights]) -> dict[str, dict[str, list[Branch]]]:
-    merged: dict[str, dict[str, list[Branch]]] = {}
+def _branches(adapters: Sequence[Adapter], held: Sequence[Weights], unit: str, block: Block) -> Branches:
+    merged: dict[str, list[Branch]] = {}
     for adapter, weights in zip(adapters, held, strict=True):
-        for unit, parts in adapter.branches(weights).items():
-            for part, branches in parts.items():
-                merged.setdefault(unit, {}).setdefault(part, []).extend(branches)
+        for part, branch in adapter.branches(weights, unit, block):
+            merged.setdefault(part, []).append(branch)
     return merged
 
 
@@ -72,13 +72,13 @@ def with_transformer(
     device: torch.device,
     progress: Progress,
     work: Callable[..., torch.Tensor],
-    runner: Callable[[Layout], BlockRunner] | None = None,
+    runner: Callable[..., BlockRunner] | None = None,
 ) -> torch.Tensor:
     """Holds the stage's weights while `work` runs. It gets the `Transformer`, and any further weights of the stage."""
 
     def held(weights: Weights, adaln: Weights, *rest: Weights) -> torch.Tensor:
-        branches = _branches(handle.adapters, rest[: len(handle.adapters)])
-        model = Transformer(handle.config, weights, adaln.get("tables"), device, kernels, branches, runner)
+        adapt = functools.partial(_branches, handle.adapters, rest[: len(handle.adapters)])
+        model = Transformer(handle.config, weights, adaln.get("tables"), device, kernels, adapt, runner)
         return work(model, *rest[len(handle.adapters) :])
 
     return CACHE.run(stage, device, progress, held, retry=runner is None)  # workers that share cannot retry alone
@@ -89,7 +89,7 @@ def sample(
     kernels: KernelSet | None,
     device: torch.device,
     progress: Progress,
-    runner: Callable[[Layout], BlockRunner] | None = None,
+    runner: Callable[..., BlockRunner] | None = None,
     runner_bytes: int = 0,
 ) -> torch.Tensor:
     """[batch, channels, 1, height, width]. The pictures are sampled one by one, so a batch needs no more memory."""
@@ -126,10 +126,8 @@ def sample(
         enlarge: solvers.Enlarge = solvers.interpolated
         if upscaler:
             enlarge = functools.partial(upscale, upscaler.get(UPSCALER), job.vae.config)
-        started, tick = (
-            time.perf_counter(),
-            Ticker("sampling", len(seeds) * len(schedule.steps) * config.num_layers, device, progress),
-        )
+        tick = Ticker("sampling", len(seeds) * len(schedule.steps) * config.num_layers, device, progress)
+        started = time.perf_counter()
         with contextlib.closing(
             Denoiser(model, schedule, conditioning.segments, sizes, canvases, len(seeds), tick)
         ) as denoiser:

@@ -21,6 +21,7 @@ from ..engine.weights import Tensors, Weights
 from ..loaders.handles import VaeHandle
 from ..memory.disk_cache import key_for
 from ..memory.encoding_cache import cached_encoding, content
+from ..memory.kernel_cache import choose_kernels
 from ..memory.placement import Needs
 from ..memory.weight_cache import CACHE
 from . import needs
@@ -28,6 +29,7 @@ from .job import Job
 from .request import Size
 
 PATCH = 2  # latent pixels along a token's side
+WORTH_COMPILING = 10**8  # bytes of VAE
 
 
 def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
@@ -40,9 +42,12 @@ def encode_picture(
     vae: VaeHandle, pixels: torch.Tensor, fast: bool, device: torch.device, progress: Progress
 ) -> autoencoder.Posterior:
     def work(weights: Weights) -> Tensors:
-        return {"moments": autoencoder.encode(vae.config, weights.get("encoder"), pixels, fast, progress)}
+        return {"moments": autoencoder.encode(vae.config, weights.get("encoder"), pixels, kernels, progress)}
 
-    key = key_for(device, vae.component.key, fast, content(pixels))
+    kernels = KernelSet() if fast else None
+    if fast and device.type == "cuda" and vae.component.nbytes > WORTH_COMPILING:
+        kernels = choose_kernels(device, None, "bf16", "exact", progress)
+    key = key_for(device, vae.component.key, kernels and kernels.vae, content(pixels))
     stage = needs.of_vae(vae, "encoder", (pixels.shape[1], pixels.shape[0]), fast, device)
     with CACHE.lock:
         moments = cached_encoding(key, lambda: CACHE.run(stage, device, progress, work))["moments"]
@@ -134,9 +139,14 @@ def decode(
     def work(weights: Weights) -> torch.Tensor:
         decoder = weights.get("decoder")
         pixels = torch.empty(len(latents), size[1], size[0], 3, dtype=torch.uint8)
-        for picture, latent in zip(pixels, latents, strict=True):
-            picture.copy_(
-                resize(autoencoder.decode(vae.config, decoder, latent[None, :, 0], kernels, progress, share), size)
+        for index, latent in enumerate(latents):
+            whole = progress.replacing(
+                update=lambda name, done, total, index=index: progress.update(
+                    name, index * total + done, len(latents) * total
+                )
+            )
+            pixels[index] = resize(
+                autoencoder.decode(vae.config, decoder, latent[None, :, 0], kernels, whole, share), size
             )
         return pixels
 

@@ -16,6 +16,8 @@ COMMANDS = {
     "verify": "check your weights on your device against diffusers and transformers",
     "convert": "move a workflow for ComfyUI's built-in nodes to the pack's loaders",
     "download": "fetch the weights",
+    "export": "write the truncated nf4 encoder as one file",
+    "info": "print how a picture was made",
     "bench": "check and time the kernels, with no weights",
 }
 

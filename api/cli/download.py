@@ -7,8 +7,13 @@ from pathlib import Path
 from ...errors import KilnError
 from ...loaders.comfyui import comfyui_folder
 from ...loaders.find import OFFICIAL, SUBFOLDERS
+from ...loaders.published import COMFY_SETS, OFFICIAL_GB
 
-SETS = ("official", "comfy-small", "comfy-int8", "tokenizer")
+SETS = {
+    "official": f"{OFFICIAL_GB} GB, for a GB10; the default",
+    **{name: f"{each.gigabytes} GB, for {each.suits}" for name, each in COMFY_SETS.items()},
+    "tokenizer": "a few MB, for single files without a ComfyUI",
+}
 NOTICE = f"""\
 The weights, Comfy-Org's copies included, are under the MiniMax-H3-Image Community License Agreement:
     https://huggingface.co/{OFFICIAL}/blob/main/LICENSE
@@ -22,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default="official",
         choices=SETS,
-        help="the official checkpoint (the default), Comfy-Org's smallest or int8 single files, or only the tokenizer",
+        metavar="SET",
+        help=", ".join(f"{name} ({text})" for name, text in SETS.items()),
     )
     parser.add_argument("--only", nargs="+", choices=tuple(SUBFOLDERS), help="fetch only these parts")
     parser.add_argument(
@@ -42,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         return _download(args)
     except KeyboardInterrupt:
-        print("\nStopped. Run the command again: it carries on where it stopped.", file=sys.stderr)
+        print("\nStopped. Run the command again: the files that are complete are kept.", file=sys.stderr)
         return 130
 
 
@@ -61,6 +67,8 @@ def _download(args: argparse.Namespace) -> int:
             print(f"{item.size:>16,}  {item.name}")
     print(f"{plan.repository} at {plan.commit[:8]}: {len(plan.items)} files, {_size(plan.size)}, into {plan.folder}")
     print(f"Still to fetch: {_size(plan.missing)}")
+    if args.set == "official":
+        print("Smaller sets:", *(f"  {name}: {SETS[name]}" for name in COMFY_SETS), sep="\n")
     download.check(plan)
     print(f"\n{NOTICE}\n", flush=True)
     if args.dry_run:

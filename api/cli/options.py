@@ -1,24 +1,25 @@
 """The command-line options that several commands share."""
 
 import argparse
-import contextlib
 from typing import Any
 
 from ...cluster.options import MODES
 from ...loaders.find import MINIATURE, OFFICIAL
-from ...loaders.open import ENCODER_PRECISIONS, QKV_ORDERS, TRANSFORMER_PRECISIONS
-from ..models import SETTINGS
+from ...loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS
+from ..models import SETTINGS, parse_lora
 
 
-def _lora(text: str) -> tuple[Any, ...]:
-    """From the right, since a file's name may hold colons."""
-    rest, _, order = text.rpartition(":")
-    rest, order = (rest, order) if order in QKV_ORDERS else (text, "auto")
-    name, _, strength = rest.rpartition(":")
-    with contextlib.suppress(ValueError):
-        if name:
-            return (name, float(strength), *[order] * (order != "auto"))
-    return (rest, 1.0, *[order] * (order != "auto"))
+def add_setting(parser: argparse.ArgumentParser, name: str) -> None:
+    """`Request` checks the value, so that a flag and a prompt file's field give the same message."""
+    from ...pipeline.request import Request
+
+    schema, flag = Request.described()[name], f"--{name.replace('_', '-')}"
+    default = {"seed": "random", "width": "as --size", "height": "as --size"}.get(name, schema["default"])
+    text = schema["description"].replace("%", "%%")
+    if schema["type"] == "boolean":
+        parser.add_argument(flag, action="store_true", default=None, help=text)
+    else:
+        parser.add_argument(flag, metavar="|".join(schema.get("enum", "N")), help=f"{text} Default: {default}.")
 
 
 def add_models(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     add(
         "--lora",
         dest="loras",
-        type=_lora,
+        type=parse_lora,
         action="append",
         metavar="FILE[:STRENGTH][:QKV_ORDER]",
         help="may be repeated",

@@ -7,6 +7,8 @@ from ..http.supervision import ProgressFile, Watchdog
 from ..models import Models
 from . import options
 
+DEFAULTS = ("size", "steps", "draft_steps", "min_canvas", "attention")  # a request's own fields replace them
+
 
 def _seconds(text: str) -> float:
     if not 0 <= float(text) <= 1e6:
@@ -33,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=600,
         help="exit with status 3 if one step makes no progress for this long; 0 never does (default: 600)",
     )
+    add("--size", metavar="WxH", help="for requests that give none and have no picture (default: 2048x2048)")
+    for name in DEFAULTS[1:]:
+        options.add_setting(parser, name)
     options.add_models(parser)
     options.add_hardware(parser)
 
@@ -47,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
 
             from ..http.standalone import Standalone, serve
 
-            backend = Standalone(Models.choose(**options.models(args)), options.hardware(args), watchdog, args.output)
+            defaults = {name: getattr(args, name) for name in DEFAULTS if getattr(args, name) is not None}
+            models = Models.choose(**options.models(args))
+            backend = Standalone(models, options.hardware(args), watchdog, args.output, defaults)
         asyncio.run(serve(backend, args.host, args.port, args.warmup_size, report))
     except Exception as error:
         report.write("error", None, str(error))

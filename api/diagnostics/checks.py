@@ -155,8 +155,7 @@ def check_cache() -> Findings:
 
 def check_models(wanted: Mapping[str, Any]) -> Findings:
     """Whole means that every tensor is there, with its shape and all its bytes. Only `download` checks sums."""
-    from ...loaders.safetensors.header import read_header
-    from ...loaders.single_file.identify import what_is
+    from ...loaders.single_file.open import holds
     from ...memory.budget import gigabytes
 
     places, chosen = model_folders(), Models.choose(**wanted)
@@ -175,7 +174,7 @@ def check_models(wanted: Mapping[str, Any]) -> Findings:
                 if not ours and place.path.is_dir():
                     ours = (place.path / SUBFOLDERS["transformer"]).exists()
                 elif not ours:
-                    ours = getattr(what_is(read_header(place.path).tensors), "kind", None) == kind
+                    ours = holds(place, kind)
                 if not ours:
                     others += 1
                     continue
@@ -320,7 +319,7 @@ def check_kernels(device: "torch.device", wanted: Mapping[str, Any]) -> Findings
         described = ", ".join(f"{slot}={name}" for slot, name in kernels.describe().items())
         yield Finding(OK, f"{precision} uses {described}")
         if device.type == "cuda" and precision == "bf16":
-            for attention in ("int8", "sage"):
+            for attention in ("int8", "sage", "sol"):
                 try:
                     choose_kernels(device, config, precision, attention, Progress())
                     yield Finding(OK, f"attention={attention} works")

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ...errors import KilnError
 from ...loaders.find import MINIATURE
-from ...pipeline import images
+from ...pipeline.pictures import outputs
 from ...pipeline.request import Request
 from ..graph import graph
 from ..http.client import Remote
@@ -38,7 +38,7 @@ def check_comfyui(url: str) -> Findings:
     yield Finding(OK, "The miniature made a picture there, now in the output folder under h3-kiln")
     mask, kept = Image.new("RGBA", picture.size, "black"), (0, 0, 256, 64)
     mask.paste((0, 0, 0, 0), (64, 64, 192, 192))
-    edit = request.replace(prompt="make the shape in <Picture 1> green", images=(png,), mask=images.encode(mask))
+    edit = request.replace(prompt="make the shape in <Picture 1> green", images=(png,), mask=outputs.encode(mask))
     edited = Image.open(io.BytesIO(made(edit)[0]))
     if edited.crop(kept).tobytes() != picture.crop(kept).tobytes() or edited.tobytes() == picture.tobytes():
         raise KilnError(

@@ -18,13 +18,14 @@ from ...engine.layout import Layout
 from ...engine.text.encoder import restore_buffers
 from ...loaders.component import Component
 from ...loaders.handles import EncoderHandle, TransformerHandle, VaeHandle
+from ...loaders.models import nf4
 from ...loaders.models.checkpoint import Checkpoint
 from ...loaders.models.encoder import TEXT
 from ...loaders.models.transformer import leaves
 from ...loaders.safetensors.header import read_header
 from ...loaders.safetensors.reader import read
-from ...loaders.single_file.encoder import hub_name
-from ...loaders.single_file.layers import Layers
+from ...loaders.single_file.encoder import layers_of
+from ...loaders.single_file.open import header_of
 
 Tensor = torch.Tensor
 Read = Callable[[str], Tensor]
@@ -32,9 +33,12 @@ Read = Callable[[str], Tensor]
 
 def _from_folder(component: Component) -> Read:
     shards = (file.path for file in component.files if file.path.suffix == ".safetensors")
-    places = {name: path for path in shards for name in read_header(path).tensors}
+    stored = {name: entry for path in shards for name, entry in read_header(path).tensors.items()}
+    places, packed = {name: entry.file.path for name, entry in stored.items()}, nf4.unpacked(stored)
 
     def tensor(name: str) -> Tensor:
+        if name in packed and packed[name].pieces[0].packed:
+            return read({name: packed[name]}, torch.device("cpu"))[name]
         with safe_open(places[name], "pt") as file:
             return file.get_tensor(name).clone()
 
@@ -43,7 +47,7 @@ def _from_folder(component: Component) -> Read:
 
 def _from_encoder_file(handle: EncoderHandle) -> Read:
     """transformers reads no single file, so it gets the weights as the pack decodes them."""
-    layers, cpu = Layers.of(read_header(handle.location.path), hub_name), torch.device("cpu")
+    layers, cpu = layers_of(header_of(handle.location, "encoder")), torch.device("cpu")
 
     def tensor(name: str) -> Tensor:
         layer, _, leaf = name.rpartition(".")

@@ -25,19 +25,20 @@ from ...engine.vae import autoencoder
 from ...engine.weights import Block, Weights
 from ...loaders import checksums
 from ...loaders.comfyui import locate
-from ...loaders.find import MINIATURE, SAFETENSORS
+from ...loaders.find import MINIATURE, MODEL_FILES
 from ...loaders.handles import Handles
 from ...memory.budget import gigabytes
 from ...memory.kernel_cache import device_name
 from ...memory.placement import Needs
 from ...memory.weight_cache import CACHE
-from ...pipeline import images, needs, sampling
+from ...pipeline import needs, sampling
 from ...pipeline.encoding import encoder_needs
 from ...pipeline.executor import LocalExecutor
 from ...pipeline.job import Job
+from ...pipeline.pictures import outputs
 from ...pipeline.planning import Planner
 from ..fields import request_from
-from ..graph import labelled
+from ..graph import texts
 from ..models import Models
 from . import stock
 from .findings import NOTE, OK, PROBLEM, WARNING, Finding, Findings, guarded
@@ -71,7 +72,7 @@ def verify(
 
     def picture() -> Findings:
         (result,) = LocalExecutor(device).run([job], Progress())
-        files.write_bytes(output, labelled(images.encode(result.images[0]), named, request))
+        files.write_bytes(output, outputs.encode(result.images[0], texts=texts(named, request, result.provenance[0])))
         yield Finding(OK, f'Wrote {output}. Look at it: it should show "{PROMPT}".')
         yield from (Finding(WARNING, text) for text in result.warnings)
         yield Finding(NOTE, ", ".join(f"{slot}={name}" for slot, name in result.kernels.items()))
@@ -98,7 +99,7 @@ def _set_up(handles: Handles, device: torch.device) -> Findings:
 
 def _checksums(handles: Handles) -> Findings:
     parts = handles.encoder, handles.transformer, handles.vae
-    paths = [file.path for part in parts for file in part.component.files if file.path.suffix.lower() in SAFETENSORS]
+    paths = [file.path for part in parts for file in part.component.files if file.path.suffix.lower() in MODEL_FILES]
     known = {path: checksum for path in paths if (checksum := checksums.expected(path))}
     with ThreadPoolExecutor(8) as pool:
         found = dict(zip(known, pool.map(lambda path: checksums.measure(path, hashlib.sha256()), known), strict=True))
@@ -136,9 +137,9 @@ class _Float32:
 class _Comparing(StockBlocks):
     """Samples as `reference` does, and on the way gives some blocks' true inputs to the others as well."""
 
-    def __init__(self, job: Job, kernels: KernelSet, findings: list[Finding], layout: Layout) -> None:
+    def __init__(self, job: Job, fast: KernelSet, findings: list[Finding], kernels: None, layout: Layout) -> None:
         super().__init__(job.transformer.config, layout)
-        self._handle, self._kernels, self._findings, self._calls = job.transformer, kernels, findings, 0
+        self._handle, self._kernels, self._findings, self._calls = job.transformer, fast, findings, 0
         layers, steps = self.config.num_layers, self._handle.grid.steps
         self._chosen = {(0, 0), (steps // 2, layers // 2), (steps - 1, layers - 1)}
 
@@ -160,7 +161,6 @@ class _Comparing(StockBlocks):
             yield _judged(f"{name}, reference against diffusers'", relative_error(reference, theirs), limit)
         wide: dict[str, Any] = {part: _Float32(getattr(block, part)) for part in ("qkv", "out", "up", "down")}
         wide |= {part: getattr(block, part).float() for part in ("norm1", "norm2", "norm_q", "norm_k")}
-        wide["branches"] = {part: [each.float() for each in branches] for part, branches in block.branches.items()}
         exact = super().__call__(x.float(), dataclasses.replace(block, **wide), modulation.float(), False)
         fast = FastBlocks(self.config, self.layout, kernels)(x.clone(), block, modulation, False)
         limit = 1.5 * relative_error(reference, exact) + (kernels.precision != "bf16") * TOLERANCE[kernels.activations]
@@ -202,7 +202,7 @@ def _vae(job: Job, device: torch.device) -> Findings:
     def work(weights: Weights) -> list[Finding]:
         decoder, encoder = weights.get("decoder"), weights.get("encoder")
         fast, plain = (autoencoder.decode(config, decoder, latent, each, progress) for each in (kernels, None))
-        quick, moments = (autoencoder.encode(config, encoder, pixels, each, progress) for each in (True, False))
+        quick, moments = (autoencoder.encode(config, encoder, pixels, each, progress) for each in (kernels, None))
         found = [
             _judged("Decoding, fast against reference", relative_error(fast, plain), TOLERANCE["bf16"]),
             _judged("Encoding, fast against reference", relative_error(quick, moments), TOLERANCE["bf16"]),

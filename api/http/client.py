@@ -52,9 +52,12 @@ class Remote:
             raise ServerError(f"No answer from {self.url} ({error}). Check that it runs, and the address.") from error
         return response.status_code, "Retry-After" in response.headers, answer if isinstance(answer, dict) else {}
 
-    def make(self, request: Request, waiting: Callable[[str], None] = lambda _: None) -> tuple[bytes, list[str]]:
+    def make(
+        self, request: Request, waiting: Callable[[str], None] = lambda _: None, loras: Any = None
+    ) -> tuple[bytes, list[str]]:
         """One picture's PNG, and the warnings. The request's pictures are paths or bytes."""
-        fields = request.settings | {"prompt": request.prompt, "models": json.dumps(self._wanted)}
+        models = self._wanted if loras is None else self._wanted | {"loras": loras}
+        fields = request.settings | {"prompt": request.prompt, "models": json.dumps(models)}
         fields["n"] = fields.pop("batch_size")
         sources = [*(("image[]", image) for image in request.images), ("start", request.start), ("mask", request.mask)]
         files = [(part, _named(part, source)) for part, source in sources if source is not None]
@@ -66,7 +69,7 @@ class Remote:
             error = answer["error"] if isinstance(answer.get("error"), dict) else {}
             message = error.get("message", f"{self.url} answered with status {status}.")
             if not retry:
-                shared = status not in (400, 408, 409, 413, 500) or error.get("param") == "models"
+                shared = status not in (400, 408, 409, 413, 500) or (error.get("param") == "models" and loras is None)
                 raise (ServerError if shared else KilnError)(message)
             waiting(message)
             time.sleep(RETRY_SECONDS)

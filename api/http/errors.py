@@ -2,10 +2,12 @@
 
 from aiohttp import web
 
-from ...errors import KilnError
+from ...errors import KilnError, NoRoomAtAllError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_STATUS = {"too_large": 413, "not_finite": 500, "cluster_failed": 500, "busy": 503}  # any other is the client's 400
+# Any other is the client's 400.
+_STATUS = {"too_large": 413, "not_finite": 500, "cluster_failed": 500}
+_STATUS |= dict.fromkeys(("busy", "bad_setting", "model_unavailable"), 503)
 
 
 class ApiError(Exception):
@@ -15,7 +17,8 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: KilnError) -> "ApiError":
-        return cls(_STATUS.get(error.code, 400), error.code, str(error), error.field)
+        status = 503 if isinstance(error, NoRoomAtAllError) else _STATUS.get(error.code, 400)
+        return cls(status, error.code, str(error), error.field)
 
     def body(self) -> dict[str, object]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")

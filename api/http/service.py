@@ -1,58 +1,64 @@
 """The OpenAI-style handlers. ComfyUI and `h3-kiln serve` differ only in the backend that makes the pictures."""
 
 import asyncio
-import base64
 import functools
 import hmac
-import io
 import json
+import math
 import secrets
-import struct
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from aiohttp import web
 from PIL import Image
-from pydantic import Field
 
 from ... import settings
 from ...engine.pictures.references import MAX_PICTURES
 from ...engine.progress import log
 from ...errors import KilnError
-from ...pipeline import images
-from ...pipeline.fields import Fields
-from ...pipeline.pictures import decode_pictures
+from ...memory.kernel_cache import forced_choices
+from ...memory.weight_cache import CACHE
+from ...pipeline.pictures import images, png
+from ...pipeline.pictures.inputs import decode_pictures
 from ...pipeline.request import MAX_TOTAL_PIXELS, Request
 from .. import fields
-from ..graph import labelled
+from ..graph import texts
 from ..models import Models
 from . import body as http_body
 from .body import Body
 from .errors import ApiError, client_left
 from .metrics import Metrics
+from .replies import MAX_N, MODEL, REPLY_FIELDS, Reply, Stream, payload
 
-MODEL = "minimax-h3-image"
-MAX_N = 10
 QUEUE_DEPTH = 16
 KEPT_FILES, KEPT_SECONDS = 200, 3600  # for response_format=url
-REPLY_FIELDS = ("model", "models", "output_format", "output_compression", "response_format")
-# Other engines' fields, and the values of them that ask for nothing else than what happens anyway.
-_HARMLESS = {"quality": "auto", "background": "opaque", "moderation": "auto", "generator_device": "cpu"}
-
+# OpenAI's events must have this. Nothing is charged for.
+_NO_USAGE = {
+    "input_tokens": 0,
+    "output_tokens": 0,
+    "total_tokens": 0,
+    "input_tokens_details": {"text_tokens": 0, "image_tokens": 0},
+}
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 @dataclass(frozen=True)
 class Finished:
     pngs: list[bytes]
+    provenance: list[dict[str, Any]]
     warnings: list[str]
 
 
+Preview = Callable[[Image.Image], None]
+
+
 class Backend(Protocol):
+    defaults: Mapping[str, Any]  # fields that a request need not give
+
     def models(self, wanted: Mapping[str, Any]) -> Models:
         """The served ones, or those that a request names."""
 
@@ -64,17 +70,30 @@ class Backend(Protocol):
     async def check(self) -> None:
         """Raises an ApiError if no picture could be made now."""
 
-    async def run(self, models: Models, request: Request, gone: Callable[[], bool]) -> Finished:
+    async def unload(self) -> None:
+        """Frees the weights, once the picture that is being made is done."""
+
+    async def run(
+        self, models: Models, request: Request, gone: Callable[[], bool], preview: Preview | None
+    ) -> Finished:
         """The request's pictures are PNG files by now. `gone` tells whether its client has disconnected."""
 
 
 def queue_depth() -> int:
-    try:
-        return int(
-            settings.number("H3_KILN_QUEUE_DEPTH", "a whole number from 1 to 10000", 1, 10_000, True) or QUEUE_DEPTH
-        )
-    except KilnError as error:
-        raise ApiError(503, "bad_setting", str(error)) from error
+    return int(settings.number("H3_KILN_QUEUE_DEPTH", "a whole number from 1 to 10000", 1, 10_000, True) or QUEUE_DEPTH)
+
+
+def check_settings() -> None:
+    queue_depth()
+    settings.check()
+    forced_choices({})
+
+
+def _api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError | KilnError):
+        return error if isinstance(error, ApiError) else ApiError.of(error)
+    log.error("H3 Kiln: a request failed", exc_info=error)
+    return ApiError(500, "internal_error", f"{type(error).__name__}: {error}")
 
 
 def _authorise(request: web.Request) -> None:
@@ -83,32 +102,6 @@ def _authorise(request: web.Request) -> None:
         same = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given.strip(), key)))
         if scheme.lower() != "bearer" or not same:
             raise ApiError(401, "invalid_api_key", "The API key is missing or wrong. Send it as a bearer token.")
-
-
-class _Reply(Fields):
-    """How the client wants its pictures."""
-
-    n: int = Field(default=1, ge=1, le=MAX_N)
-    output_format: Literal["png", "jpeg", "webp"] = "png"
-    output_compression: int = Field(default=95, ge=0, le=100)
-    response_format: Literal["b64_json", "url"] = "b64_json"
-    stream: bool = False
-
-    @classmethod
-    def take(cls, given: dict[str, Any], served: Models, warn: images.Warn) -> "_Reply":
-        """Removes the fields that only a route has."""
-        if given.get("output_format") == "jpg":
-            given["output_format"] = "jpeg"
-        reply = cls(**fields.among(given, cls.described()))
-        for name, asked in (("stream", reply.stream), ("background", given.get("background") == "transparent")):
-            if asked:
-                raise KilnError(f"{name} is {given[name]}, but pictures come whole and opaque. Leave it out.", name)
-        if str(given.get("model", MODEL)).lower() not in (MODEL, served.model.lower()):
-            warn(f"There is no model {given['model']!r:.80} here. The picture is from {MODEL}.")
-        harmless = [name for name, value in _HARMLESS.items() if given.get(name) in (value, "auto")]
-        for name in (*REPLY_FIELDS, *harmless, "stream", "user", "safety_identifier"):
-            given.pop(name, None)
-        return reply
 
 
 def _normalised(request: Request, folder: Path, warn: images.Warn) -> Request:
@@ -131,6 +124,7 @@ class Service:
         table: list[tuple[str, str, Handler]] = [
             ("POST", "/v1/images/generations", functools.partial(self._pictures, "generations")),
             ("POST", "/v1/images/edits", functools.partial(self._pictures, "edits")),
+            ("POST", "/v1/unload", self._unload),
             ("GET", "/v1/models", self._models),
             ("GET", "/v1/models/{name:.+}", self._models),
             ("GET", "/v1/config", self._config),
@@ -148,20 +142,16 @@ class Service:
                 if path.startswith("/v1/"):
                     _authorise(request)
                 response = await handler(request)
-            except ApiError as error:
-                response = error.response()
-            except KilnError as error:
-                response = ApiError.of(error).response()
             except Exception as error:
-                log.exception("H3 Kiln: %s failed", path)
-                response = ApiError(500, "internal_error", f"{type(error).__name__}: {error}").response()
+                response = _api_error(error).response()
             if path.startswith("/v1/images/"):
                 self.metrics.requests.labels(path.rpartition("/")[2], response.status).inc()
             return response
 
         return guarded
 
-    async def _pictures(self, route: str, request: web.Request) -> web.Response:
+    async def _pictures(self, route: str, request: web.Request) -> web.StreamResponse:
+        check_settings()
         if self.metrics.in_flight >= (depth := queue_depth()):
             raise ApiError(429, "queue_full", f"{depth} requests are waiting, the limit. Try again later.", retry=True)
         self.metrics.in_flight += 1
@@ -173,7 +163,9 @@ class Service:
         finally:
             self.metrics.in_flight -= 1
 
-    async def _answer(self, route: str, request: web.Request, body: Body, folder: Path, started: float) -> web.Response:
+    async def _answer(
+        self, route: str, request: web.Request, body: Body, folder: Path, started: float
+    ) -> web.StreamResponse:
         given, warnings = fields.present(body.fields), list[str]()
         if route == "edits" and not body.images and "start" not in body.single:
             raise KilnError(
@@ -186,7 +178,11 @@ class Service:
         models = self.backend.models(
             wanted if isinstance(wanted, dict) else http_body.parse_object(str(wanted), "models")
         )
-        reply = _Reply.take(given, models, warnings.append)
+        reply = Reply.take(given, models, warnings.append)
+        # An edit's size follows its picture.
+        sized = "start" in body.single or body.images
+        defaults = {name: value for name, value in self.backend.defaults.items() if name != "size" or not sized}
+        given = fields.with_defaults(defaults, {name: v for name, v in given.items() if (name, v) != ("size", "auto")})
         asked = runnable = fields.request_from(given, warnings.append, images=body.images, **body.single)
         if asked.sources:
             async with self._decoding:
@@ -195,32 +191,50 @@ class Service:
         def gone() -> bool:
             return request.transport is None or request.transport.is_closing()
 
-        finished = await self.backend.run(models, runnable, gone)
+        stream = Stream(request, route, reply, math.ceil(asked.steps * asked.denoise)) if reply.stream else None
+        preview = stream.preview if stream and reply.partial_images else None
+        running = asyncio.ensure_future(self.backend.run(models, runnable, gone, preview))
+        try:
+            if stream:
+                await stream.show_previews(running)
+            finished = await running
+        except Exception as error:
+            if not stream or not stream.response.prepared:
+                raise
+            await stream.send("error", json.dumps({"type": "error", **_api_error(error).body()}).encode())
+            return stream.response
         if gone():
             raise client_left()
         named = asked.with_sources({name: body.names[path] for name, path in asked.sources.items()})
-        files, as_url = (
-            await asyncio.to_thread(_files, finished.pngs, reply, models, named),
-            reply.response_format == "url",
-        )
-        data = [
-            {"seed": seed} | ({"url": self._keep(request, file, reply.output_format)} if as_url else {})
-            for file, seed in zip(files, asked.seeds, strict=True)
-        ]
-        size = "{}x{}".format(*struct.unpack_from(">II", finished.pngs[0], 16))
+        labels = [texts(models, named.single(record["seed"]), record) for record in finished.provenance]
+        files = await asyncio.to_thread(lambda: [*map(reply.file, finished.pngs, labels)])
+        size = "{}x{}".format(*png.size(finished.pngs[0]))
         head = {
             "created": int(time.time()),
             "model": MODEL,
             "seed": asked.seed,
+            "size": size,
             "elapsed_seconds": round(time.perf_counter() - started, 3),
             "output_format": reply.output_format,
             "params_used": _params(models, asked) | {"size": size, "seed": asked.seed},
             "warnings": warnings + finished.warnings,
         }
-        payload = await asyncio.to_thread(_payload, head, data, [] if as_url else files)
         self.metrics.pictures.inc(len(files))
         self.metrics.seconds.observe(time.perf_counter() - started)
-        return web.Response(body=payload, content_type="application/json")
+        if stream:
+            for file, seed in zip(files, asked.seeds, strict=True):
+                await stream.picture("completed", head | {"seed": seed, "usage": _NO_USAGE}, file)
+            return stream.response
+        data: list[dict[str, Any]] = [{"seed": seed} for seed in asked.seeds]
+        if reply.response_format == "url":
+            for entry in data:
+                entry["url"] = self._keep(request, files.pop(0), reply.output_format)
+        return web.Response(body=await asyncio.to_thread(payload, head, data, files), content_type="application/json")
+
+    async def _unload(self, _: web.Request) -> web.Response:
+        before = CACHE.held()
+        await self.backend.unload()
+        return web.json_response({"freed_bytes": max(before - CACHE.held(), 0), "resident_bytes": CACHE.held()})
 
     @functools.cached_property
     def _links(self) -> "tempfile.TemporaryDirectory[str]":
@@ -254,7 +268,7 @@ class Service:
         return web.json_response(entry if name else {"object": "list", "data": [entry]})
 
     async def _config(self, _: web.Request) -> web.Response:
-        models = self.backend.models({})
+        models, usual = self.backend.models({}), fields.request_from({"prompt": "-", **self.backend.defaults}, print)
         limits = {
             "n": MAX_N,
             "steps": Request.described()["steps"]["maximum"],
@@ -268,7 +282,7 @@ class Service:
         return web.json_response(
             {
                 "model": MODEL,
-                "params": _params(models, Request()) | {"size": "{}x{}".format(*Request().size(None))},
+                "params": _params(models, usual) | {"size": "{}x{}".format(*usual.size(None))},
                 "request_fields": [*fields.FIELDS, "start", *REPLY_FIELDS],
                 "models": models.described(),
                 "limits": limits,
@@ -276,15 +290,16 @@ class Service:
         )
 
     async def _unknown(self, request: web.Request) -> web.Response:
-        if request.match_info["rest"] in ("images/generations", "images/edits", "models", "config"):
+        if request.match_info["rest"] in ("images/generations", "images/edits", "models", "config", "unload"):
             raise ApiError(405, "method_not_allowed", f"This route does not take {request.method}.")
         raise ApiError(404, "not_found", "There is no such route. Use /v1/images/generations or /v1/images/edits.")
 
     async def _health(self, _: web.Request) -> web.Response:
         try:
-            queue_depth()
+            check_settings()
             await self.backend.check()
-        except ApiError as error:
+        except (ApiError, KilnError) as fault:
+            error = _api_error(fault)
             status = "loading" if error.retry else "error"
             return web.json_response({"status": status, "model": MODEL, **error.body()}, status=503)
         return web.json_response({"status": "ok", "model": MODEL})
@@ -308,19 +323,3 @@ def _params(models: Models, request: Request) -> dict[str, Any]:
         "min_canvas": request.min_canvas,
         "kernels": request.kernels,
     }
-
-
-def _files(pngs: Sequence[bytes], reply: _Reply, models: Models, request: Request) -> list[bytes]:
-    if reply.output_format == "png":
-        return [labelled(png, models, request.single(seed)) for png, seed in zip(pngs, request.seeds, strict=True)]
-    return [images.encode(Image.open(io.BytesIO(png)), reply.output_format, reply.output_compression) for png in pngs]
-
-
-def _payload(head: Mapping[str, Any], data: Sequence[Mapping[str, Any]], files: Sequence[bytes]) -> bytes:
-    """Base64 needs no escaping, and json.dumps would hold up every other request while it scanned 40 MB a picture."""
-    if not files:
-        return json.dumps({**head, "data": data}).encode()
-    parts = [json.dumps(head).encode()[:-1], b', "data": [']
-    for entry, file in zip(data, files, strict=True):
-        parts += [json.dumps(entry).encode()[:-1], b', "b64_json": "', base64.b64encode(file), b'"}', b", "]
-    return b"".join([*parts[:-1], b"]}"])

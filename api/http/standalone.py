@@ -19,16 +19,16 @@ from ...engine.devices import find_device, synchronize
 from ...engine.progress import Progress
 from ...errors import KilnError, unwrap
 from ...loaders.comfyui import locate
-from ...pipeline import images
 from ...pipeline.job import Result
+from ...pipeline.pictures import outputs, png
 from ...pipeline.request import Request, random_seed
 from ...pipeline.status import status
 from ..fields import request_from
-from ..graph import by_file_name, labelled
-from ..models import Models
+from ..graph import by_file_name, texts
+from ..models import Models, checked_loras
 from ..runner import Runner
 from .errors import ApiError, client_left
-from .service import Finished, Handler, Service, queue_depth
+from .service import Finished, Handler, Preview, Service, check_settings
 from .supervision import ProgressFile, Watchdog
 
 # The share of the start that each stage stands for.
@@ -42,7 +42,16 @@ _SHARES = {
 
 
 class Standalone:
-    def __init__(self, models: Models, hardware: Mapping[str, Any], watchdog: Watchdog, output: Path | None) -> None:
+    def __init__(
+        self,
+        models: Models,
+        hardware: Mapping[str, Any],
+        watchdog: Watchdog,
+        output: Path | None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.defaults = defaults or {}
+        request_from({"prompt": "-", **self.defaults}, print)
         self._chosen, self._hardware, self._watchdog, self._output = models, hardware, watchdog, output
         self._named = models.by_name(locate)
         self.device = find_device(hardware.get("device"))
@@ -54,8 +63,11 @@ class Standalone:
             output.mkdir(parents=True, exist_ok=True)
 
     def models(self, wanted: Mapping[str, Any]) -> Models:
-        served = self._named.described()
-        if any(name not in served or served[name] != value for name, value in wanted.items()):
+        asked = {name: checked_loras(value) if name == "loras" else value for name, value in wanted.items()}
+        if not any(
+            all(getattr(own, name, ...) == value for name, value in asked.items())
+            for own in (self._named, self._chosen)
+        ):
             raise KilnError(f"This server keeps to {self._named.model}. Leave models out, or restart it.", "models")
         return self._named
 
@@ -73,7 +85,7 @@ class Standalone:
             doing = "stopping" if self.stopping else f"warming up ({self._stage})"
             raise ApiError(503, "not_ready", f"The server is {doing}. Try again shortly.", retry=True)
 
-    def _make(self, request: Request, heard: Callable[[str, float], None]) -> Result:
+    def _make(self, request: Request, heard: Callable[[str, float], None], preview: Preview | None = None) -> Result:
         def beat(stage: str, done: int, total: int) -> None:
             self._stage = stage
             self._watchdog.beat(stage)
@@ -82,7 +94,9 @@ class Standalone:
             heard(stage, done / max(total, 1))
 
         assert self._runner
-        (outcome,) = self._runner.run([request], Progress().replacing(update=beat))
+        progress = Progress().replacing(update=beat, **({"preview": preview} if preview else {}))
+        progress.wants_preview = bool(preview)
+        (outcome,) = self._runner.run([request], progress)
         return unwrap(outcome)
 
     async def warm_up(self, size: str, report: ProgressFile) -> None:
@@ -104,9 +118,16 @@ class Standalone:
         await asyncio.wrap_future(self._thread.submit(work))
         self._ready = True
 
-    async def run(self, models: Models, request: Request, gone: Callable[[], bool]) -> Finished:
+    async def unload(self) -> None:
         self._check()
-        job = self._thread.submit(self._work, request, gone)
+        assert self._runner
+        await asyncio.wrap_future(self._thread.submit(self._runner.close))
+
+    async def run(
+        self, models: Models, request: Request, gone: Callable[[], bool], preview: Preview | None
+    ) -> Finished:
+        self._check()
+        job = self._thread.submit(self._work, request, gone, preview)
         waited = asyncio.wrap_future(job)
         while not (await asyncio.wait([waited], timeout=0.1))[0]:
             if gone() and job.cancel():
@@ -114,7 +135,7 @@ class Standalone:
         # On another thread, while the next picture is being made.
         return await asyncio.to_thread(self._finish, request, waited.result())
 
-    def _work(self, request: Request, gone: Callable[[], bool]) -> Result:
+    def _work(self, request: Request, gone: Callable[[], bool], preview: Preview | None) -> Result:
         def heard(*_: object) -> None:
             if gone() and not self._output:
                 raise client_left()
@@ -122,7 +143,7 @@ class Standalone:
         self._check()
         with self._watchdog.watching("reading the request"):
             try:
-                return self._make(request, heard)
+                return self._make(request, heard, preview)
             except (KilnError, ApiError):
                 raise
             except Exception:
@@ -138,16 +159,16 @@ class Standalone:
             self._watchdog.give_up(f"{self.device} no longer works ({error}). The server must be restarted.")
 
     def _finish(self, request: Request, result: Result) -> Finished:
-        pngs, warnings = [images.encode(image) for image in result.images], result.warnings
+        pngs, warnings = [outputs.encode(image) for image in result.images], result.warnings
         if self._output:
             stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
             try:
-                for png, seed in zip(pngs, request.seeds, strict=True):
-                    png = labelled(png, self._named, by_file_name(request.single(seed)))
-                    files.write_bytes(self._output / f"{stem}-{seed}.png", png)
+                for file, record in zip(pngs, result.provenance, strict=True):
+                    labels = texts(self._named, by_file_name(request.single(record["seed"])), record)
+                    files.write_bytes(self._output / f"{stem}-{record['seed']}.png", png.with_text(file, labels))
             except OSError as error:
                 warnings.append(f"The server could not keep its own copy: {error.strerror}.")
-        return Finished(pngs, warnings)
+        return Finished(pngs, result.provenance, warnings)
 
     def close(self) -> None:
         self.stopping = True
@@ -185,7 +206,7 @@ async def serve(backend: Standalone, host: str, port: int, warmup_size: str, rep
     runner = web.AppRunner(application(backend), access_log=None, shutdown_timeout=10)
     await runner.setup()
     try:
-        queue_depth()
+        check_settings()
         try:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:

@@ -2,22 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
+from ..adapters import HADAMARD_RANK, RANK_MULTIPLE
 from ..chunks import tile_elements, weight_slices
-from ..formats.base import Scaled, decoding_bytes
+from ..formats.base import decoding_bytes
 from ..kernels.attention import SLICED_ROWS
 from ..kernels.kernel_set import KernelSet
-from ..kernels.pointwise import Heads, Span
+from ..kernels.pointwise import Span
 from ..layout import Layout
-from ..weights import Block, Matrix, TransformerConfig
+from ..weights import Block, TransformerConfig
+from .block_pass import Attend, BlockPass, Chunks
+from .epilogue_pass import EpiloguePass
 
 Tensor = torch.Tensor
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Chunks = list[tuple[slice, Span]]
 
 # 2048x2048 with a long prompt is one chunk. Changing this changes the picture that a seed gives.
 CHUNK_ROWS = 5120
@@ -49,81 +49,23 @@ class FastBlocks:
 
     def refine(self, x: Tensor, block: Block) -> Tensor:
         # Once a picture over few rows: not worth compiling, or any loss.
-        kernels = replace(self.kernels, pointwise="eager", matmul="decoded", attention="exact")
+        kernels = replace(self.kernels, pointwise="eager", matmul="decoded", epilogue="separate", attention="exact")
         modulation = x.new_zeros(1, 6, x.shape[1])
         modulation[:, 2::3].fill_(1)
         chunks = [(r, Span(self.layout.kinds, ((0, r.stop - r.start, 0),), (), 0)) for r in _chunks(0, len(x))]
-        return _Pass(self.config, kernels, block, modulation).run(x, chunks, chunks, kernels.attend)
+        return BlockPass(self.config, kernels, block, modulation).run(x, chunks, chunks, kernels.attend)
 
     def __call__(self, x: Tensor, block: Block, modulation: Tensor, last: bool) -> Tensor:
         wanted = self._target if last else self._all
         first = wanted[0][0].start if wanted else len(x)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self.attend(q, k, v)[first:] if self.attend else self.kernels.attend(q[first:], k, v)
+            if self.attend or self.kernels.attention == "sol":  # both go by a row's place in the whole sequence
+                return (self.attend or self.kernels.attend)(q, k, v)[first:]
+            return self.kernels.attend(q[first:], k, v)
 
-        return _Pass(self.config, self.kernels, block, modulation.contiguous()).run(x, self._all, wanted, attend)
-
-
-class _Pass:
-    """One block over one sequence. Results are passed on unnamed, so each is freed as soon as it has been read."""
-
-    def __init__(self, config: TransformerConfig, kernels: KernelSet, block: Block, modulation: Tensor) -> None:
-        self.config, self.kernels, self.ops, self.block = config, kernels, kernels.ops, block
-        self.first, self.second = modulation.chunk(2, dim=1)
-
-    def run(self, x: Tensor, chunks: Chunks, wanted: Chunks, attend: Attend) -> Tensor:
-        attended = attend(*self._heads(x, chunks))
-        for rows, span in wanted:
-            part = attended[rows.start - wanted[0][0].start : rows.stop - wanted[0][0].start]
-            self.ops.add(x[rows], self._project(Scaled(part.flatten(1)), self.block.out, "out"), self.first, span)
-            del part
-        del attended
-        for rows, span in wanted:
-            self.ops.add(x[rows], self._feed_forward(x[rows], span), self.second, span)
-        return x
-
-    def _heads(self, x: Tensor, chunks: Chunks) -> Heads:
-        c, block = self.config, self.block
-
-        def heads(rows: slice, span: Span, into: Heads | None) -> Heads:
-            qkv = self._after_norm(x[rows], block.norm1, self.first, span, block.qkv, "q", "k", "v")
-            return self.ops.heads(qkv, (block.norm_q, block.norm_k), span, c.qk_norm_eps, into)
-
-        if len(chunks) == 1:
-            return heads(*chunks[0], None)
-        whole = tuple(x.new_empty(len(x), c.num_attention_heads, c.attention_head_dim) for _ in range(3))
-        for rows, span in chunks:
-            heads(rows, span, tuple(part[rows] for part in whole))
-        return whole
-
-    def _feed_forward(self, x: Tensor, span: Span) -> Scaled:
-        block = self.block
-        halves = ("gate", "value") if block.gate_first else ("value", "gate")
-        up = functools.partial(self._after_norm, x, block.norm2, self.second, span, block.up, *halves)
-        if block.gate_first and self.kernels.folds_swiglu(block.down) and not self._adapted("down"):
-            return self.kernels.project(Scaled(up().plain()), block.down, swiglu=True)
-        to = None if self._adapted("down") else self.kernels.wants(block.down)
-        return self._project(self.ops.swiglu(up(), block.gate_first, to), block.down, "down")
-
-    def _after_norm(
-        self, x: Tensor, norm: Tensor, modulation: Tensor, span: Span, matrix: Matrix, *parts: str
-    ) -> Scaled:
-        to = None if self._adapted(*parts) else self.kernels.wants(matrix)
-        return self._project(self.ops.modulate(x, norm, modulation, span, self.config.norm_eps, to), matrix, *parts)
-
-    def _adapted(self, *parts: str) -> bool:
-        return any(self.block.branches.get(part) for part in parts)
-
-    def _project(self, x: Scaled, matrix: Matrix, *parts: str) -> Scaled:
-        """`parts` name equal shares of the output. Their LoRAs read x before it is rotated or quantised."""
-        if not self._adapted(*parts):
-            return self.kernels.project(x, matrix)
-        y = self.kernels.project(x, matrix, fused=False).values
-        for part, share in zip(parts, y.chunk(len(parts), dim=1), strict=True):
-            for branch in self.block.branches.get(part, ()):
-                self.kernels.add_linear(share, self.kernels.linear(x.values, branch.down), branch.up, branch.scale)
-        return Scaled(y)
+        kind = EpiloguePass if EpiloguePass.serves(self.kernels, block) else BlockPass
+        return kind(self.config, self.kernels, block, modulation.contiguous()).run(x, self._all, wanted, attend)
 
 
 def _project_bytes(kernels: KernelSet, rows: int, outputs: int, inputs: int) -> int:
@@ -162,13 +104,15 @@ def working_bytes(config: TransformerConfig, rows: int, kernels: KernelSet) -> i
     # Lossy attention keeps 8-bit copies of q, k and v, and a centred k.
     scratch = scores + 20 * rows * dim + 4 * rows * config.num_attention_heads + (kernels.attention != "exact") * qkv
     folded = 4 * chunk * ffn if kernels.matmul == "kitchen" else 0
+    attended = 2 * rows * inner * (rows > CHUNK_ROWS)
     stages = (
         copied + 2 * chunk * hidden + project(3 * inner, hidden),
-        qkv + 2 * rows * inner + scratch,
-        2 * (rows + chunk) * inner + project(hidden, inner),
-        2 * chunk * hidden + project(2 * ffn, hidden),
-        (2 * width + 2 + fuses) * chunk * ffn,
-        folded + 2 * chunk * ffn + project(hidden, ffn),
+        # Where v is not copied, the matmul's whole result stays until the attention is over.
+        qkv + 2 * rows * inner + scratch + 4 * rows * inner * (fuses and rows <= CHUNK_ROWS),
+        2 * (rows + chunk) * inner + project(hidden, inner) + 2 * chunk * hidden,
+        attended + 2 * chunk * hidden + project(2 * ffn, hidden),
+        attended + (2 * width + 2 + fuses) * chunk * ffn,
+        attended + folded + 2 * chunk * ffn + project(hidden, ffn),
     )
     widest = max(hidden, inner, ffn)
     tile = 16 * min(chunk * widest, max(widest, tile_elements(kernels.device)))
@@ -176,3 +120,12 @@ def working_bytes(config: TransformerConfig, rows: int, kernels: KernelSet) -> i
     library = torch.get_num_threads() * min(4 << 20, 8192 * (rows + widest)) if kernels.device == "cpu" else 96 << 20
     kept = min(128 << 20, 2 * hidden * ffn) if kernels.device == "cpu" else 0  # freed slices that malloc holds on to
     return max(stages) + tile + library + kept + 4 * rows * dim
+
+
+def branch_bytes(config: TransformerConfig, rows: int, rank: int, plain: bool) -> int:
+    """What adapters add to that. `rank` is the most that one layer's add up to, and `plain` means LoRAs alone."""
+    chunk, (outputs, inputs) = min(rows, CHUNK_ROWS), map(max, zip(*config.matrix_shapes, strict=True))
+    if plain:
+        return (rank + RANK_MULTIPLE) * (8 * (outputs + inputs) + 8 * chunk)
+    # A part's change in fp32 and in bf16, beside a decoded weight or the pieces of a LoHa.
+    return 16 * rows * inputs + 2 * outputs * config.hidden_size + 12 * max(HADAMARD_RANK, rank) * (outputs + inputs)

@@ -1,6 +1,7 @@
 """`kernels=reference`: diffusers' own blocks, run on our weights."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +10,16 @@ from diffusers.models.transformers.transformer_minimax_h3_image import (
     MiniMaxH3ImageTransformerBlock,
 )
 
+from ..adapters import Base, cast_linear
 from ..layout import Layout
 from ..modules import Call
-from ..weights import Block, Branch, Matrix, TransformerConfig
+from ..weights import Block, Matrix, TransformerConfig
 
 
-def _add_branches(y: torch.Tensor, x: torch.Tensor, branches: Sequence[Branch]) -> torch.Tensor:
-    for branch in branches:
-        y = y.add(F.linear(F.linear(x, branch.down), branch.up), alpha=branch.scale)
+def _add_branches(y: torch.Tensor, x: torch.Tensor, block: Block, part: str) -> torch.Tensor:
+    base = Base(y, functools.partial(block.weight, part))
+    for branch in block.branches.get(part, ()):
+        y = y.add(branch(x, cast_linear, base), alpha=branch.scale)
     return y
 
 
@@ -44,7 +47,7 @@ class StockBlocks:
         attention.set_attention_backend("native")
 
         def linear(matrix: Matrix, part: str, rows: slice = slice(None)) -> Callable[[torch.Tensor], torch.Tensor]:
-            return lambda x: _add_branches(F.linear(x, matrix.dense()[rows]), x, block.branches.get(part, ()))
+            return lambda x: _add_branches(F.linear(x, matrix.dense()[rows]), x, block, part)
 
         def up(x: torch.Tensor) -> torch.Tensor:
             y = F.linear(x, block.up.dense())
@@ -52,7 +55,7 @@ class StockBlocks:
                 return y
             value, gate = y.chunk(2, dim=-1)[:: -1 if block.gate_first else 1]
             halves = {"value": value, "gate": gate}
-            return torch.cat([_add_branches(h, x, block.branches.get(part, ())) for part, h in halves.items()], dim=-1)
+            return torch.cat([_add_branches(h, x, block, part) for part, h in halves.items()], dim=-1)
 
         for i, part in enumerate("qkv"):
             setattr(

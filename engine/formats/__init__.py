@@ -10,11 +10,12 @@ from ...errors import KilnError
 from ..weights import Dense, Matrix
 from .base import NIBBLE_BLOCK, Quantised, StoredLayer, Tensor
 from .fp8 import Fp8
+from .gguf import Gguf
 from .int8 import Int8
 from .nvfp4 import Nvfp4
 from .w4a8 import W4A8
 
-FORMATS: dict[str, type[Quantised]] = {form.format: form for form in (Int8, Fp8, Nvfp4, W4A8)}
+FORMATS: dict[str, type[Quantised]] = {form.format: form for form in (Int8, Fp8, Nvfp4, W4A8, Gguf)}
 PRECISIONS = ("bf16", *FORMATS)
 # Every tensor that a quantised layer may have beside its weight.
 SCALE_NAMES = {"pre_quant_scale", *(name for form in FORMATS.values() for name in form.storage(16, 16))} - {"weight"}

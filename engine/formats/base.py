@@ -92,7 +92,9 @@ class StoredLayer:
 
     def fault(self, fault: str) -> KilnError:
         kind = self.marker.get("format")
-        return KilnError(f"A layer quantised as {kind!r} {fault}. Use another file, or download this one again.")
+        return KilnError(
+            f"A layer quantised as {kind!r} {fault}. It is a variant that H3 Kiln does not read. Use another file."
+        )
 
     def take(self, name: str, *counts: int) -> Tensor:
         if name not in self.tensors:
@@ -171,6 +173,10 @@ class Quantised:
     @property
     def shape(self) -> tuple[int, int]:
         return self.weight.shape[0], self.weight.shape[1] * self.per_byte
+
+    @property
+    def takes_plain_input(self) -> bool:
+        return self.group == 1 and self.input_scale is None
 
     def row_scales(self, rows: slice) -> Tensor:
         """Two-dimensional, so that a product with it is computed in fp32."""

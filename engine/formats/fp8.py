@@ -1,13 +1,14 @@
 """fp8 (e4m3) with one scale for the matrix, or one for each row."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..chunks import quantising_chunks, tiles
 from ..weights import Tensors
 from . import base
-from .base import FP8, FP8_MAX, TINY, Quantised, Scaled, Storage, Tensor, peak
+from .base import FP8, FP8_MAX, TINY, Quantised, Scaled, Storage, StoredLayer, Tensor, peak
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,12 @@ class Fp8(Quantised):
     @classmethod
     def storage(cls, rows: int, columns: int) -> Storage:
         return {"weight": ((rows, columns), FP8), "weight_scale": ((), torch.float32)}
+
+    @classmethod
+    def read_fields(cls, layer: StoredLayer, rows: int, columns: int) -> dict[str, Any]:
+        if layer.marker.get("unscaled"):
+            return {"scale": layer.take("weight").new_ones((), dtype=torch.float32)}
+        return super().read_fields(layer, rows, columns)
 
     @classmethod
     def quantise_into(cls, stored: Tensors, weight: Tensor) -> None:

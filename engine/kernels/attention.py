@@ -11,6 +11,8 @@ BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 SLICED_ROWS = 4096
+# Sol-Attn's settings are mmh3's: from this length, and from this share of the steps.
+SPARSE_ROWS, SPARSE_FROM, SPARSE_TAU, SPARSE_BLOCK = 12_288, 0.2, 1.3, 64
 
 
 def _batched(*parts: Tensor) -> list[Tensor]:
@@ -40,7 +42,14 @@ def exact(backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return result
 
 
-def lossy(name: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def lossy(name: str, q: Tensor, k: Tensor, v: Tensor, exact_rows: int) -> Tensor:
+    if name == "sol":
+        from comfy_kitchen import sol_attn, sol_attn_is_available
+
+        if not sol_attn_is_available(q.device, q.shape[2]):  # its fallback holds all the scores at once
+            raise RuntimeError("comfy-kitchen has no Sol-Attn kernel for it")
+        sink = [0, -(-min(exact_rows, len(k)) // SPARSE_BLOCK)]
+        return sol_attn(q[None], k[None], v[None], tau=SPARSE_TAU, sink_blocks=sink)[0]
     if name == "int8":
         from comfy_kitchen import int8_attention
 

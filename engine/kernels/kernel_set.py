@@ -6,6 +6,7 @@ from typing import Literal, get_args
 import torch
 import torch.nn.functional as F
 
+from ..adapters import LowRank
 from ..chunks import weight_slices
 from ..formats import FORMATS, Int8, Quantised
 from ..formats.base import Scaled
@@ -16,14 +17,16 @@ from .pointwise import POINTWISE, Eager
 
 Tensor = torch.Tensor
 
-# "int8" is comfy-kitchen's and "sage" is SageAttention. Both are lossy and need a GPU.
-Attention = Literal["exact", "int8", "sage"]
+# "int8" and the sparse "sol" are comfy-kitchen's, and "sage" is SageAttention. All three are lossy and need a GPU.
+Attention = Literal["exact", "int8", "sage", "sol"]
 ATTENTIONS: tuple[str, ...] = get_args(Attention)
 CHOICES = {
     "dense": ("native", "widened"),
     "sdpa": ("cudnn", "flash", "efficient", "native", "sliced", "widened"),
     "pointwise": tuple(POINTWISE),
     "matmul": ("kitchen", "torch", "decoded"),
+    "epilogue": ("triton", "separate"),
+    "vae": ("compiled", "eager"),
 }
 
 
@@ -38,10 +41,20 @@ class KernelSet:
     attention: str = "exact"
     precision: str = "bf16"
     device: str = "cpu"  # its type
+    epilogue: str = "separate"  # or inside the pack's own matmul
+    vae: str = "eager"  # its pointwise work
+    exact_rows: int = 2**31  # the first rows, which sparse attention never skips
     notes: tuple[str, ...] = field(default=(), compare=False)  # about faster kernels that could not run
 
     def using(self, slot: str, name: str) -> "KernelSet":
         return replace(self, **{slot: name})  # type: ignore[arg-type]
+
+    def at(self, rows: int, target_start: int, progress: float) -> "KernelSet":
+        """For a step that far through the schedule. Sparse attention pays only on long sequences, and harms early."""
+        if self.attention != "sol":
+            return self
+        sparse = rows >= attentions.SPARSE_ROWS and progress >= attentions.SPARSE_FROM
+        return replace(self, exact_rows=target_start) if sparse else replace(self, attention="exact")
 
     @property
     def activations(self) -> str:
@@ -60,19 +73,19 @@ class KernelSet:
             return F.linear(x, weight).add_(bias)
         return F.linear(x, weight, bias)
 
-    def add_linear(self, y: Tensor, x: Tensor, weight: Tensor, scale: float) -> None:
-        """y += scale * x @ weight.T, for a narrow x."""
+    def _add_linear(self, y: Tensor, x: Tensor, weight: Tensor) -> None:
+        """y += x @ weight.T, for a narrow x."""
         if self.dense == "native" and self.device != "mps":
-            y.addmm_(x, weight.T, alpha=scale)
+            y.addmm_(x, weight.T)
             return
         for rows in weight_slices(weight.shape, self.device):
-            y[:, rows].add_(self.linear(x, weight[rows]), alpha=scale)
+            y[:, rows].add_(self.linear(x, weight[rows]))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """[rows, heads, dim] each. q may have fewer rows."""
         if self.attention == "exact":
             return attentions.exact(self.sdpa, q, k, v)
-        return attentions.lossy(self.attention, q, k, v)
+        return attentions.lossy(self.attention, q, k, v, self.exact_rows)
 
     @property
     def ops(self) -> Eager:
@@ -86,14 +99,25 @@ class KernelSet:
     def wants(self, matrix: Matrix) -> str | None:
         """The format in which `project` can take its input ready-made."""
         if isinstance(matrix, Quantised) and self.route(matrix) == "torch":
-            return self.activations if matrix.group == 1 and matrix.input_scale is None else None
+            return self.activations if matrix.takes_plain_input else None
         return None
 
     def folds_swiglu(self, matrix: Matrix) -> bool:
         return self.route(matrix) == "kitchen" and isinstance(matrix, Int8) and matrix.input_scale is None
 
-    def project(self, x: Scaled, matrix: Matrix, swiglu: bool = False, fused: bool = True) -> Scaled:
+    def project(
+        self, x: Scaled, matrix: Matrix, swiglu: bool = False, fused: bool = True, lora: LowRank | None = None
+    ) -> Scaled:
         """A block's linear layer. The result has scales only if `fused` and `ops.fuses`."""
+        if lora and self.dense == "widened" and not isinstance(matrix, Quantised):
+            return Scaled(matmuls.widened(x.values, matrix.dense(), None, lora))
+        if lora:
+            y = self.project(x, matrix, fused=fused and matrix.format == "fp8")  # int8's sums are integers
+            low, up = self.linear(x.values, lora.down), lora.up
+            if y.rows is not None and y.columns is not None:  # the next kernel multiplies by both
+                low, up = (low / y.rows).bfloat16(), (up / y.columns[:, None]).bfloat16()
+            self._add_linear(y.values, low, up)
+            return y
         if not isinstance(matrix, Quantised):
             return Scaled(self.linear(x.values, matrix.dense()))
         route, dtype = self.route(matrix), torch.bfloat16 if self.dense == "native" else torch.float32

@@ -3,17 +3,20 @@
 import torch
 import torch.nn.functional as F
 
+from ..adapters import LowRank
 from ..chunks import tiles, weight_slices
 from ..formats.base import Quantised, rotate
 
 Tensor = torch.Tensor
 
 
-def widened(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def widened(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LowRank | None = None) -> Tensor:
     flat = x.reshape(-1, x.shape[-1]).float()
-    result = x.new_empty(len(flat), len(weight))
+    result, low = x.new_empty(len(flat), len(weight)), F.linear(flat, lora.down.float()) if lora else None
     for rows in weight_slices(weight.shape, x.device.type):
-        result[:, rows] = F.linear(flat, weight[rows].float(), None if bias is None else bias[rows].float())
+        part = F.linear(flat, weight[rows].float(), None if bias is None else bias[rows].float())
+        result[:, rows] = part if lora is None or low is None else part.addmm_(low, lora.up[rows].float().T)
+        del part
     return result.view(*x.shape[:-1], len(weight))
 
 

@@ -1,15 +1,14 @@
 """Everything in a block between its matmuls and its attention, in three implementations."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..chunks import tiles
 from ..formats.base import FP8, FP8_MAX, INT8_MAX, TINY, Scaled
+from . import compiler
+from .compiler import any_length
 
 Tensor = torch.Tensor
 Heads = tuple[Tensor, ...]  # q, k and v, each [rows, heads, dim]
@@ -100,11 +99,26 @@ class Eager:
         for start, stop, kind in span.runs:
             x[start:stop].addcmul_(y.values[start:stop], modulation[kind, 2])
 
+    def add_modulate(
+        self,
+        x: Tensor,
+        y: Scaled,
+        gates: Tensor,
+        norm: Tensor,
+        modulation: Tensor,
+        span: Span,
+        eps: float,
+        to: str | None,
+    ) -> Scaled:
+        self.add(x, y, gates, span)
+        return self.modulate(x, norm, modulation, span, eps, to)
+
 
 class Kitchen(Eager):
     """comfy-kitchen's fused QK norm and rotary, which needs no compiler.
 
-    Its `rms_adaln` is not used: that takes `gain - 1` in bf16, which is 10 % off for a norm weight of 0.01.
+    Its `rms_adaln` is not used: that takes `gain - 1` in bf16, which is 10 % off for a norm weight of 0.01. Nor are its
+    modulated and residual matmuls: they take no shift, and one gate for all rows, where ours follow each row's kind.
     """
 
     def rotary(self, cos: Tensor, sin: Tensor, dim: int) -> tuple[Tensor, ...]:
@@ -131,7 +145,7 @@ def _heads(qkv: Scaled, rotary: Heads, into: Heads, norms: Heads, half: int, eps
     # Each use starts again from the matmul's own result. The compiler would store a shared fp32 value in full.
     shape = (3, *into[0].shape[1:])
     rows = 1.0 if qkv.rows is None else qkv.rows[..., None]
-    for i, part in enumerate(qkv.values.unflatten(1, shape).unbind(1)):
+    for i, part in enumerate(qkv.values.unflatten(1, shape).unbind(1)[: len(into)]):
         columns = 1.0 if qkv.columns is None else qkv.columns.view(shape)[i]
         if i == 2:
             into[i].copy_(part.float() * columns * rows)
@@ -151,25 +165,15 @@ def _add(x: Tensor, y: Scaled, kinds: Tensor, modulation: Tensor) -> None:
     x.copy_(x + y.wide() * modulation[:, 2][kinds].float())
 
 
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    from torch._inductor import config
-
-    # Autotuning a reduction changes its order of summing, and so the picture, from one process to the next.
-    options: dict[str, Any] = {"deterministic": True} if hasattr(config, "deterministic") else {}
-    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-    # Each model width, device and precision is a variant, and the default allows only eight.
-    return torch._dynamo.config.patch(recompile_limit=256)(compiled)
-
-
-def _any_length(x: Tensor) -> Tensor:
-    x = x.detach()  # the mark stays on the object
-    torch._dynamo.maybe_mark_dynamic(x, 0)
-    return x
+def _add_modulate(
+    x: Tensor, y: Scaled, kinds: Tensor, gates: Tensor, modulation: Tensor, norm: Tensor, eps: float, to: str | None
+) -> Scaled:
+    _add(x, y, kinds, gates)
+    return _modulate(x, kinds, modulation, norm, eps, to)
 
 
 def _any_rows(x: Scaled) -> Scaled:
-    return Scaled(_any_length(x.values), None if x.rows is None else _any_length(x.rows), x.columns)
+    return Scaled(any_length(x.values), None if x.rows is None else any_length(x.rows), x.columns)
 
 
 class Compiled(Eager):
@@ -181,23 +185,40 @@ class Compiled(Eager):
     fuses = True
 
     def quantise(self, x: Tensor, to: str) -> Scaled:
-        return _compiled(_quantise)(_any_length(x), to)
+        return compiler.compiled(_quantise)(any_length(x), to)
 
     def modulate(self, x: Tensor, norm: Tensor, modulation: Tensor, span: Span, eps: float, to: str | None) -> Scaled:
-        return _compiled(_modulate)(*map(_any_length, (x, span.kinds, modulation)), norm, eps, to)
+        return compiler.compiled(_modulate)(*map(any_length, (x, span.kinds, modulation)), norm, eps, to)
 
     def heads(self, qkv: Scaled, norms: tuple[Tensor, Tensor], span: Span, eps: float, into: Heads | None) -> Heads:
         shape = (len(qkv.values), qkv.values.shape[1] // 3 // len(norms[0]), len(norms[0]))
-        into = into or tuple(qkv.values.new_empty(shape, dtype=torch.bfloat16) for _ in range(3))
-        rotary, results = tuple(map(_any_length, span.rotary)), tuple(map(_any_length, into))
-        _compiled(_heads)(_any_rows(qkv), rotary, results, norms, span.half, eps)
-        return into
+        count, v = 2 if qkv.rows is None else 3, qkv.values.unflatten(1, (3, *shape[1:]))[:, 2]  # v may need no change
+        made = into or (*(qkv.values.new_empty(shape, dtype=torch.bfloat16) for _ in range(count)), v)[:3]
+        rotary, results = tuple(map(any_length, span.rotary)), tuple(map(any_length, made[:count]))
+        compiler.compiled(_heads)(_any_rows(qkv), rotary, results, norms, span.half, eps)
+        if into and count == 2:
+            into[2].copy_(v)
+        return made
 
     def swiglu(self, up: Scaled, gate_first: bool, to: str | None) -> Scaled:
-        return _compiled(_swiglu)(_any_rows(up), gate_first, to)
+        return compiler.compiled(_swiglu)(_any_rows(up), gate_first, to)
 
     def add(self, x: Tensor, y: Scaled, modulation: Tensor, span: Span) -> None:
-        _compiled(_add)(_any_length(x), _any_rows(y), _any_length(span.kinds), _any_length(modulation))
+        compiler.compiled(_add)(any_length(x), _any_rows(y), any_length(span.kinds), any_length(modulation))
+
+    def add_modulate(
+        self,
+        x: Tensor,
+        y: Scaled,
+        gates: Tensor,
+        norm: Tensor,
+        modulation: Tensor,
+        span: Span,
+        eps: float,
+        to: str | None,
+    ) -> Scaled:
+        rest = map(any_length, (span.kinds, gates, modulation))
+        return compiler.compiled(_add_modulate)(any_length(x), _any_rows(y), *rest, norm, eps, to)
 
 
 POINTWISE = {"compiled": Compiled(), "kitchen": Kitchen(), "eager": Eager()}

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
+from ..adapters import Branches, LowRank
 from ..conditioning import TEXT_TAG
 from ..devices import synchronize
 from ..formats import to_matrix
 from ..layout import MODALITIES, Layout, lay_out
-from ..weights import Block, Branch, Branches, TransformerConfig
+from ..weights import Block, TransformerConfig
 
 Tensor = torch.Tensor
 SMALL_NORM = 2**-7
@@ -33,6 +34,7 @@ class RandomTensors:
             weights = (flat[: math.prod(shape)].view(shape) for shape in shapes)
         else:
             weights = (self.normal(*shape, std=shape[1] ** -0.5) for shape in shapes)
+        precision = "bf16" if precision == "gguf" else precision  # it has no kernels of its own to try
         qkv, out, up, down = (to_matrix(weight, precision) for weight in weights)
         sizes = (config.hidden_size,) * 2 + (config.attention_head_dim,) * 2
         norm1, norm2, norm_q, norm_k = (self.normal(size, mean=1, std=0.2) for size in sizes)
@@ -52,7 +54,7 @@ class RandomTensors:
         for part in config.part_shapes if parts is None else parts:
             rows, columns = config.part_shapes[part]
             down, up = self.normal(rank, columns, std=columns**-0.5), self.normal(rows, rank, std=rank**-0.5)
-            branches[part] = [Branch(down, up, scale)]
+            branches[part] = [LowRank(down, up, scale)]
         return branches
 
     def layout(

@@ -13,6 +13,7 @@ from ..devices import out_of_memory, running_on
 from ..formats import FORMATS
 from ..progress import Progress
 from ..weights import TransformerConfig
+from . import vae_ops
 from .kernel_set import CHOICES, KernelSet
 from .probes import RandomTensors, race, relative_error, seconds
 
@@ -39,7 +40,7 @@ class Verdict:
 
 
 class Trial:
-    """The candidates for one device, model and precision. Without `config`, only the dense linear is tried."""
+    """The candidates for one device, model and precision. Without `config`, only the VAE's are tried."""
 
     def __init__(
         self,
@@ -53,7 +54,9 @@ class Trial:
         self.cuda = device.type == "cuda"
         self.small = config is None or config.hidden_size < SMALL
         self.plain = KernelSet(precision=precision, device=device.type, sdpa="widened" if config else "native")
-        self.slots = ["dense"] if config is None else [s for s in CHOICES if s != "matmul" or precision != "bf16"]
+        self.slots = (
+            ["dense", "vae"] if config is None else [s for s in CHOICES if s != "matmul" or precision != "bf16"]
+        )
         self._attention_rows, self._attention_heads = (4100, 16) if self.cuda else (1030, 2)
 
     def candidates(self, slot: str, kernels: KernelSet) -> list[str]:
@@ -63,6 +66,12 @@ class Trial:
         if slot == "sdpa":
             offered = {"cuda": ["cudnn", "flash", "efficient"], "mps": ["sliced"]}.get(self.device.type, ["native"])
             return [*offered, "widened"]
+        if slot == "vae":
+            return ["compiled", "eager"] if self.cuda and (self.config is None or not self.small) else ["eager"]
+        if slot == "epilogue":
+            ours = self.precision == "bf16" or (self.precision in ("fp8", "int8") and kernels.matmul != "decoded")
+            usable = ours and kernels.pointwise == "compiled" and self.cuda and torch.version.hip is None
+            return [*["triton"] * usable, "separate"]
         # On some AMD cards comfy-kitchen's Triton kernels hang instead of raising.
         kitchen = self.cuda and torch.version.hip is None
         if slot == "pointwise":
@@ -72,8 +81,8 @@ class Trial:
             return ["decoded"]
         # A CPU's fp8 matmul is a reference loop that takes minutes. Its int8 one needs timing unless bf16 is quick.
         cpu = self.device.type == "cpu" and self.precision != "fp8" and (kernels.dense == "native" or not self.small)
-        usable = {"kitchen": kitchen, "torch": self.cuda or cpu}
-        return [*filter(usable.get, FORMATS[self.precision].matmuls), "decoded"]
+        runs = {"kitchen": kitchen, "torch": self.cuda or cpu}
+        return [*filter(runs.get, FORMATS[self.precision].matmuls), "decoded"]
 
     def _attention_work(self, rows: int) -> Work:
         assert self.config is not None
@@ -81,12 +90,38 @@ class Trial:
         q, k, v = RandomTensors(self.device).normal(*shape).unbind(1)
         return lambda kernels: functools.partial(kernels.attend, q[3:], k, v)
 
+    def _vae_work(self) -> Work:
+        """Each of its kernels once, at the released widths."""
+        make = RandomTensors(self.device)
+        x, up, bias, tile = (
+            make.normal(8, 261, 1024),
+            make.normal(8, 261, 8192),
+            make.normal(1024),
+            make.normal(8, 128, 64, 64),
+        )
+        turn, tile, channels = make.normal(2, 261, 24), tile.half(), make.normal(128).half()
+
+        def run(kernels: KernelSet) -> torch.Tensor:
+            call = vae_ops.runner(kernels.vae)
+            results = [
+                call(vae_ops.add_norm, x.float(), x, bias, bias.float(), bias.float(), 1e-5),
+                call(vae_ops.rotated, x, bias, *turn, 16, 1e-5),
+                call(vae_ops.gated, up, bias.repeat(8)),
+                call(vae_ops.activated, tile, channels, 32, channels, channels, 1e-6, "reflect"),
+                call(vae_ops.added, tile, tile, channels),
+            ]
+            return torch.cat([result[-1].flatten().float() for result in results])
+
+        return lambda kernels: functools.partial(run, kernels)
+
     def work(self, slot: str) -> Work:
         make, config = RandomTensors(self.device), self.config
         if slot == "dense":
             side = 4096 if self.cuda else 1024
             x, weight = make.normal(side // 2, side), make.normal(side, side)
             return lambda kernels: functools.partial(kernels.linear, x, weight)
+        if slot == "vae":
+            return self._vae_work()
         if slot in ("sdpa", "attention"):
             return self._attention_work(self._attention_rows)
         assert config is not None
@@ -118,7 +153,9 @@ class Trial:
         run = work(candidate := kernels.using(slot, name))
         first = run()
         limit = (
-            LOSSY_TOLERANCE if slot == "attention" else TOLERANCE[candidate.activations if slot == "matmul" else "bf16"]
+            LOSSY_TOLERANCE
+            if slot == "attention"
+            else TOLERANCE[candidate.activations if slot in ("matmul", "epilogue") else "bf16"]
         )
         if (off := relative_error(first, expected)) > limit:
             return f"it differs from the plain one by {off:.1%}"
@@ -145,7 +182,8 @@ class Trial:
                 fit = {name: kernels.using(slot, name) for name in names if name not in verdict.faults}
                 verdict.seconds = self._time(slot, fit, work)
             for name, time in verdict.seconds.items():
-                if (ratio := time / min(verdict.seconds.values())) > MARGIN:
+                # Our own matmul replaces nearly all of a block's work, so it has to win outright.
+                if (ratio := time / min(verdict.seconds.values())) > (1 if name == "triton" else MARGIN):
                     verdict.faults[name] = f"it takes {ratio:.2f} times as long as the fastest"
             return verdict
 

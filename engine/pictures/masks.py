@@ -16,6 +16,11 @@ from .sizes import MULTIPLE
 THINNEST_CUT = 4
 # A colour gain is trusted only where the surroundings vary by clearly more than this; flat ones give just an offset.
 FLAT_VARIANCE = 0.002
+FAINTEST = 3.5 / 255  # editors and compression leave such values where a mask is meant to be empty
+
+
+def cleaned(mask: torch.Tensor) -> torch.Tensor:
+    return mask.clamp(0, 1).masked_fill_(mask < FAINTEST, 0)
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ def _checked_mask(mask: torch.Tensor, width: int, height: int) -> torch.Tensor:
     mask = mask.reshape(mask.shape[-2:]).cpu().float()
     if not mask.isfinite().all():
         raise KilnError("The mask holds NaN or infinite values. Check the node that made it.")
-    mask = mask.clamp(0, 1)
+    mask = cleaned(mask)
     if not mask.any():
         blank = mask.shape == (64, 64) != (height, width)
         cause = (

@@ -53,7 +53,7 @@ class Picture:
             latent, vision = (edge, edge), (min(edge, vision[0]), min(edge, vision[1]))
         size = bound_short_edge(width, height, *latent, MIN_SIDE)
         if size[0] * size[1] > MAX_RESIZED_PIXELS:
-            limit = f"{MAX_RESIZED_PIXELS / 1e6:.1f} MP"
+            limit = f"{MAX_RESIZED_PIXELS / 1e6:.1f} million pixels"
             raise KilnError(f"{name} would be {size[0]}x{size[1]}, above {limit}. Give it a smaller short_edge.")
         return size, bound_short_edge(width, height, *vision, MIN_SIDE)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ...errors import KilnError
+from .masks import cleaned
 from .references import to_images
 
 Tensor = torch.Tensor
@@ -69,7 +70,7 @@ def _mask(mask: Tensor, name: str, shape: tuple[int, ...], exact: bool) -> Tenso
     count, height, width = shape
     if not isinstance(mask, Tensor) or mask.ndim < 2 or not mask.numel() or not mask.isfinite().all():
         raise KilnError(f"{name} is not a MASK of finite values. Check the node that made it.")
-    mask = mask.reshape(-1, *mask.shape[-2:]).cpu().float().clamp(0, 1)
+    mask = cleaned(mask.reshape(-1, *mask.shape[-2:]).cpu().float())
     if not mask.any():
         raise KilnError(f"{name} is empty, so nothing could change. Paint the area to change, or leave it out.")
     skew = abs(math.log(mask.shape[2] * height / (mask.shape[1] * width)))

@@ -2,19 +2,20 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from diffusers.modular_pipelines.minimax_h3_image.before_denoise import patchify_video_latents
 
+from ..adapters import Branches
 from ..blocks.fast_block import FastBlocks
 from ..blocks.stock_block import StockBlocks
 from ..conditioning import Segment
 from ..kernels.kernel_set import KernelSet
 from ..layout import BlockRunner, Layout, lay_out
-from ..weights import Block, Branches, Stem, Tables, TransformerConfig, Weights
+from ..weights import Block, Stem, Tables, TransformerConfig, Weights
 from .schedule import Schedule
 
 Tensor = torch.Tensor
@@ -28,19 +29,24 @@ class Transformer:
     tables: Tables
     device: torch.device
     kernels: KernelSet | None  # None runs diffusers' own blocks
-    branches: Mapping[str, Branches] = dataclasses.field(default_factory=dict)
-    runner: Callable[[Layout], BlockRunner] | None = None  # in place of the usual one
+    adapt: Callable[[str, Block], Branches] = lambda name, block: {}  # the adapters' branches for that unit
+    runner: Callable[..., BlockRunner] | None = None  # in place of the usual one; it gets `kernels` and `layout`
 
-    def runner_for(self, layout: Layout) -> BlockRunner:
+    def runner_for(self, layout: Layout, progress: float) -> BlockRunner:
+        """For a step that far through the schedule."""
+        kernels = self.kernels and self.kernels.at(layout.rows, layout.target_start, progress)
         if self.runner:
-            return self.runner(layout)
-        return FastBlocks(self.config, layout, self.kernels) if self.kernels else StockBlocks(self.config, layout)
+            return self.runner(kernels=kernels, layout=layout)
+        return FastBlocks(self.config, layout, kernels) if kernels else StockBlocks(self.config, layout)
+
+    def _adapted(self, name: str, block: Block) -> Block:
+        return dataclasses.replace(block, branches=self.adapt(name, block))
 
     def blocks(self, names: Sequence[str]) -> Generator[Block, None, None]:
         with contextlib.closing(self.weights.stream(names)) as units:
             for name in names:
                 # No local holds a block, so a streamed one is freed as soon as it has run.
-                yield dataclasses.replace(next(units), branches=self.branches.get(name, {}))
+                yield self._adapted(name, next(units))
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,6 @@ class _Sequence:
     """What stays the same over the steps that read the same text segments."""
 
     layout: Layout
-    runner: BlockRunner
     text: Tensor
 
 
@@ -74,9 +79,9 @@ class Denoiser:
         for group in dict.fromkeys(self._read[first : last + 1]):
             tags, text = torch.cat([segment.tags for segment in group]), None
             for canvas in canvases:
-                runner = model.runner_for(layout := lay_out(model.config, tags, references, canvas, model.device))
-                text = self._refined(group, runner) if text is None else text
-                self._sequences[group, canvas] = _Sequence(layout, runner, text)
+                layout = lay_out(model.config, tags, references, canvas, model.device)
+                text = self._refined(group, model.runner_for(layout, 0)) if text is None else text
+                self._sequences[group, canvas] = _Sequence(layout, text)
         self._calls = pictures * len(schedule.steps)
         self._blocks: Generator[Block, None, None] | None = None
 
@@ -109,10 +114,9 @@ class Denoiser:
         """The velocity towards the picture, which is x + sigma * velocity. Latents are fp32 [1, channels, h, w]."""
         model, config, stem = self.model, self.model.config, self._stem
         grid, edit, (height, width) = self._schedule.grid, bool(references), x.shape[2:]
-        sequence, head = (
-            self._sequences[self._read[grid.interval(sigma)], (height, width)],
-            self._head(sigma, next_sigma),
-        )
+        sequence = self._sequences[self._read[grid.interval(sigma)], (height, width)]
+        head, steps = self._head(sigma, next_sigma), self._schedule.steps
+        runner = model.runner_for(sequence.layout, sum(start > sigma for start, _ in steps) / len(steps))
         exact = sigma in grid.sigmas[:-1]
         modulations, (shift, scale) = (
             model.tables.at(grid.interval(sigma), edit) if exact else model.tables.between(1 - sigma, edit)
@@ -121,7 +125,7 @@ class Denoiser:
         state = torch.cat([sequence.text, F.linear(rows, *stem.proj_in).bfloat16()])
         blocks = self._blocks = self._blocks or self._endless_blocks()
         for layer, modulation in enumerate(modulations, 1):
-            state = sequence.runner(state, next(blocks), modulation, layer == config.num_layers)
+            state = runner(state, next(blocks), modulation, layer == config.num_layers)
             self._tick(1)
         # Stock runs the head over every row, and its rounding depends on how many there are.
         first = sequence.layout.target_start if model.kernels else 0

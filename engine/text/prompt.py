@@ -14,6 +14,20 @@ _MARKER = re.compile(r"<\|(?:vision_(?:start|end|pad)|image_pad|video_pad)\|>")
 _PICTURE = re.compile(r"< ?picture ?(\d{1,9}) ?>", re.IGNORECASE)
 
 
+# Other programs' prompt syntax, and what to do instead. A weight follows no digit, so that 10:30 and 16:9 pass.
+_FOREIGN = {
+    r"\([^()]{0,200}[^\d\s(:]:(?:-?\d(?:\.\d+)?|\.\d+| [01]\.\d)\)": "This model has no weights: say it in words",
+    r"<(?:lora|lyco|hypernet):[^<>]{1,200}>": "To use a LoRA, add it with the LoRA node or --lora",
+    r"\bembedding:[\w./\\-]{1,200}": "This model has no embeddings: describe what it stands for",
+    r"(?!(?-i:<Picture \d+>))< ?(?:picture|image|img|photo)[ _]?\d{1,9} ?>": "To name a picture, write <Picture 1>",
+}
+
+
+def foreign_syntax(prompt: str) -> list[str]:
+    found = {remedy: re.search(pattern, prompt, re.IGNORECASE) for pattern, remedy in _FOREIGN.items()}
+    return [f"The prompt's {match[0]:.80} is taken as written. {remedy}." for remedy, match in found.items() if match]
+
+
 def check_prompt(prompt: object, pictures: int) -> None:
     if not isinstance(prompt, str):
         raise KilnError(f"The prompt must be text, not {type(prompt).__name__}.")

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers import AutoencoderKLMiniMaxH3Image
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
 from ..devices import Ticker, check_finite
+from ..kernels import vae_ops
 from ..kernels.kernel_set import KernelSet
-from ..modules import Call, fill, shallow_copy
-from ..progress import Progress
+from ..modules import fill, shallow_copy
+from ..progress import Progress, log
 from ..weights import Tensors
-from . import tiles
+from . import encoder, tiles
 
 PIXEL_MEAN, PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Config = Mapping[str, Any]
@@ -74,31 +74,25 @@ def _module(config: Config, tensors: Tensors) -> Any:
     return fill(vae, tensors, {"decoder.rope": rope.to(next(iter(tensors.values())).device)})
 
 
-def _flat_conv(conv: Any) -> Call:
-    """A causal convolution pads one frame with zeros before it, so only its kernel's last slice counts."""
-    weight, padding = conv.weight[:, :, -1], [conv.spatial_padding] * 4
-
-    def run(x: torch.Tensor) -> torch.Tensor:
-        frame = F.pad(x[:, :, 0], padding, conv.spatial_padding_mode) if conv.spatial_padding else x[:, :, 0]
-        return F.conv2d(frame, weight, conv.bias, conv.stride[1:])[:, :, None]
-
-    return Call(run)
-
-
-def encode(config: Config, tensors: Tensors, pixels: torch.Tensor, fast: bool, progress: Progress) -> torch.Tensor:
+def encode(
+    config: Config, tensors: Tensors, pixels: torch.Tensor, kernels: KernelSet | None, progress: Progress
+) -> torch.Tensor:
     """Moments on the CPU, from [height, width, 3] uint8. Like stock, it drops a rim narrower than a latent pixel."""
     vae, device, step = _module(config, tensors), tensors["quant_conv.weight"].device, ratio(config)
-    if fast:
-        convs = {name: m for name, m in vae.encoder.named_modules() if isinstance(m, torch.nn.Conv3d)}
-        fill(vae.encoder, {}, {name: _flat_conv(conv) for name, conv in convs.items()})
     height, width = (side // step * step for side in pixels.shape[:2])
     x = pixels.to(device).permute(2, 0, 1)[None, :, :height, :width].float().div_(255.0)
     x.sub_(_channels(PIXEL_MEAN, device)).div_(_channels(PIXEL_STD, device))
     tick = Ticker("encoding pictures", tiles.count(height, width), device, progress)
     tick(0)
-    vae.quant_conv.register_forward_hook(lambda *_: tick(1))
-    # diffusers reads the encoder's dtype from a parameter, and the norms still have theirs.
-    return check_finite(vae.encode(x, return_dict=False)[0].parameters.cpu(), "VAE encoder")
+    if kernels is None:
+        vae.quant_conv.register_forward_hook(lambda *_: tick(1))
+        return check_finite(vae.encode(x, return_dict=False)[0].parameters.cpu(), "VAE encoder")
+    # On a GPU stock's fp32 convolutions run in TF32, which has fp16's precision and more range.
+    moments = encoder.encode(vae, x.half() if x.is_cuda else x, vae_ops.runner(kernels.vae), tick).cpu()
+    if x.is_cuda and not moments.isfinite().all():
+        log.warning("H3 Kiln: this picture overflows the VAE encoder in fp16, so it is encoded again in fp32.")
+        moments = encoder.encode(vae, x, vae_ops.runner("eager"), lambda _: tick(0)).cpu()
+    return check_finite(moments, "VAE encoder")
 
 
 def decode(
@@ -115,7 +109,7 @@ def decode(
     tick = Ticker("decoding", tiles.count(*(side * ratio(config) for side in z.shape[2:])), device, progress)
     tick(0)
     if kernels:
-        image = tiles.decode(vae, z.bfloat16(), kernels.linear, tick, share)
+        image = tiles.decode(vae, z.bfloat16(), kernels, tick, share)
     else:
         vae.decoder.register_forward_hook(lambda *_: tick(1))
         image = vae.decode(z, return_dict=False)[0].float()

@@ -1,5 +1,6 @@
 """The fast VAE decoder: stock's tiles, in batches, blended in one pass."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..kernels import vae_ops as ops
+from ..kernels.kernel_set import KernelSet
+from ..modules import Call
+
 TILE, OVERLAP = 256, 64  # the decoder's positions are relative to its tile, so these cannot be tuned
 BATCH = 8  # fixed, since rounding depends on a matmul's row count
-Linear = Callable[..., torch.Tensor]
 # Given a way to make batch i and every batch's shape, it yields them in order. Other workers may make some.
 Share = Callable[[Callable[[int], torch.Tensor], Sequence[tuple[int, ...]]], Iterator[torch.Tensor]]
 
@@ -37,7 +41,7 @@ def ramps(vae: Any, length: int) -> list[tuple[int, torch.Tensor]]:
 
 
 def decode(
-    vae: Any, z: torch.Tensor, linear: Linear, tick: Callable[[int], None], share: Share | None = None
+    vae: Any, z: torch.Tensor, kernels: KernelSet, tick: Callable[[int], None], share: Share | None = None
 ) -> torch.Tensor:
     """[1, 3, height, width] in fp32, in the VAE's own normalisation."""
     step = vae.spatial_compression_ratio
@@ -45,10 +49,9 @@ def decode(
     axes = [[(start, weight.to(z.device)) for start, weight in ramps(vae, side)] for side in image.shape[2:]]
     places = list(itertools.product(*axes))
     height, width = (len(axis[0][1]) for axis in axes)
-    for block in vae.decoder.transformer_blocks:
-        block.forward = _fast_block(block, linear)
-    head = vae.decoder.proj_out
-    head.forward = _bound(head, linear)
+    blocks, head = vae.decoder.transformer_blocks, vae.decoder.proj_out
+    vae.decoder.transformer_blocks = torch.nn.ModuleList([Call(functools.partial(_blocks, [*blocks], kernels))])
+    head.forward = functools.partial(kernels.linear, weight=head.weight, bias=head.bias)
     z = vae.post_quant_conv(z)
     batches = [places[first : first + BATCH] for first in range(0, len(places), BATCH)]
 
@@ -65,35 +68,26 @@ def decode(
     return image
 
 
-def _bound(layer: torch.nn.Linear, linear: Linear) -> Callable[[torch.Tensor], torch.Tensor]:
-    weight, bias = layer.weight, layer.bias  # not the layer: a cycle would keep unloaded weights alive
-    return lambda x: linear(x.flatten(0, 1), weight, bias).unflatten(0, x.shape[:2])
+def _blocks(blocks: Sequence[Any], kernels: KernelSet, x: torch.Tensor, rope: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Stock's blocks with the same fp32 residual, but in place, and with each add joined to the norm after it."""
+    run, x = ops.runner(kernels.vae), x.float()
+    cos, sin = (table[0, :, 0].chunk(2, dim=1)[0].bfloat16() for table in rope)
 
+    def linear(layer: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if kernels.vae == "compiled":
+            return kernels.linear(x, layer.weight), layer.bias
+        return kernels.linear(x, layer.weight, layer.bias), None
 
-def _fast_block(block: Any, linear: Linear) -> Callable[..., torch.Tensor]:
-    """Stock's block with the same fp32 residual, but in place and with fewer copies."""
-    attention, norm1, norm2, scale1, scale2 = block.attn, block.norm1, block.norm2, block.scale1, block.scale2
-    layers = attention.to_q, attention.to_k, attention.to_v, attention.to_out[0], block.ff.net[0].proj, block.ff.net[2]
-    to_q, to_k, to_v, to_out, up, down = (_bound(layer, linear) for layer in layers)
-
-    def heads(x: torch.Tensor, rope: tuple[torch.Tensor, torch.Tensor] | None = None) -> torch.Tensor:
-        x = x.unflatten(2, (attention.heads, -1))
-        if rope:
-            x = attention.norm_q(x)  # neither norm has weights
-            half = rope[0].shape[-1] // 2
-            cos, sin = (table[:1, ..., :half].to(x.dtype) for table in rope)
-            first, second = x[..., :half], x[..., half : 2 * half]
-            turned = first * sin
-            first.mul_(cos).addcmul_(second, sin, value=-1)
-            torch.addcmul(turned, second, cos, out=second)
-        return x.transpose(1, 2)
-
-    def forward(x: torch.Tensor, rope: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        x = x.float()
-        h = norm1(x).bfloat16()
-        h = F.scaled_dot_product_attention(heads(to_q(h), rope), heads(to_k(h), rope), heads(to_v(h)))
-        x.addcmul_(to_out(h.transpose(1, 2).flatten(2)), scale1)
-        value, gate = up(norm2(x).bfloat16()).chunk(2, dim=-1)
-        return x.addcmul_(down(F.silu(gate).mul_(value)), scale2)
-
-    return forward
+    h = blocks[0].norm1(x).bfloat16()
+    for block, following in zip(blocks, [*blocks[1:], blocks[-1]], strict=True):
+        attention, (up, _, down), norm, next_norm = block.attn, block.ff.net, block.norm2, following.norm1
+        turn = cos, sin, attention.heads, attention.norm_q.eps  # neither q's norm nor k's has weights
+        q, k = (run(ops.rotated, *linear(layer, h), *turn) for layer in (attention.to_q, attention.to_k))
+        v = kernels.linear(h, attention.to_v.weight, attention.to_v.bias).view(q.shape)
+        h = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        h = h.transpose(1, 2).flatten(2)
+        del q, k, v
+        h = run(ops.add_norm, x, *linear(attention.to_out[0], h), block.scale1, norm.weight, norm.eps)
+        h = run(ops.gated, *linear(up.proj, h))
+        h = run(ops.add_norm, x, *linear(down, h), block.scale2, next_norm.weight, next_norm.eps)
+    return x

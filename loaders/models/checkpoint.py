@@ -9,9 +9,9 @@ import torch
 
 from ...errors import KilnError
 from ..find import INDEX, OFFICIAL, SUBFOLDERS, Location
-from ..safetensors.header import AGAIN, Catalogue, File, read_header, read_json
+from ..safetensors.header import AGAIN, SUPPORTED, Catalogue, File, read_header, read_json
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 _USE_OURS = f"H3 Kiln runs MiniMax-H3-Image: choose {OFFICIAL}, or a checkpoint in its layout."
 _OTHERS = {
     "MiniMaxH3ModularPipeline": "the MiniMax-H3 video model",
@@ -66,8 +66,14 @@ class Checkpoint:
             raise KilnError(f"{path.parent} is in {_ORIGINAL}")
         if found != expected:
             raise KilnError(f"{path} describes {_OTHERS.get(found, f'another model ({found})')}. {_USE_OURS}")
-        if "quantization_config" in config:
-            raise KilnError(f"{path.parent} is already quantised. Use the bf16 checkpoint and the loader's precision.")
+        quantised = config.pop("quantization_config", None)
+        if quantised and (
+            expected != "qwen3_vl" or "bitsandbytes" not in str(quantised) or "_4bit" not in str(quantised)
+        ):
+            raise KilnError(
+                f"{path.parent} is already quantised. In a folder H3 Kiln reads only an encoder in bitsandbytes' nf4: "
+                "use the bf16 checkpoint and the loader's precision, or a single file."
+            )
         return config
 
     @staticmethod
@@ -105,15 +111,19 @@ def shapes_of(module: torch.nn.Module, prefix: str = "") -> dict[str, tuple[int,
 
 def check_tensors(found: Catalogue, expected: Mapping[str, tuple[int, ...]], where: Path) -> None:
     """Nothing missing, nothing left over, and every shape as the config says."""
-    mend = "It is incomplete, or mixes in another model's files. Download it again."
+    mend = (
+        "Its bytes are all there, so it is another model or layout. Use the official checkpoint or Comfy-Org's files."
+    )
+    for name, entry in found.items():
+        if name in expected and entry.dtype not in _FLOATS:
+            stored = str(entry.dtype).removeprefix("torch.")
+            raise KilnError(f"{entry.file.path}: {name} is stored as {stored}, with no known scales. Use {SUPPORTED}.")
     for verb, names in (("lacks", expected.keys() - found.keys()), ("has unknown", found.keys() - expected.keys())):
         if names:
             raise KilnError(f"{where} {verb} tensors ({len(names)}, such as {min(names)}). {mend}")
     for name, entry in found.items():
         if entry.shape != expected[name]:
             raise KilnError(f"{entry.file.path}: {name} is {list(entry.shape)}, not {list(expected[name])}. {mend}")
-        if entry.dtype not in _FLOATS:
-            raise KilnError(f"{entry.file.path}: {name} is stored as {entry.dtype}. Use the bf16 checkpoint.")
 
 
 @contextlib.contextmanager
@@ -124,4 +134,4 @@ def blaming(path: Path) -> Iterator[None]:
     except KilnError:
         raise
     except Exception as error:
-        raise KilnError(f"{path} cannot be used ({type(error).__name__}: {error}). {AGAIN}") from error
+        raise KilnError(f"{path} cannot be used ({type(error).__name__}: {error}). {_USE_OURS}") from error

@@ -83,7 +83,11 @@ def _layer_unit(config: Any, index: int, entries: Catalogue, precision: str, sto
         return tensors
 
     nbytes = sum(map(nf4.nbytes, linears.values())) + sum(2 * entry.count for entry in rest.values())
-    return Unit(nbytes, prepare, assemble, scratch=max(map(nf4.scratch, linears.values())), prepared=True)
+    # A file that holds the codes is as quick to read as the disk cache.
+    slow = nf4.count(linears) < len(linears) or any(
+        "nested_absmax" in p.packed.stored for e in linears.values() for p in e.pieces if p.packed
+    )
+    return Unit(nbytes, prepare, assemble, scratch=max(map(nf4.scratch, linears.values())), prepared=slow)
 
 
 def _embedding(tensors: Tensors) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -134,7 +138,6 @@ def _tokenizer(checkpoint: Checkpoint, vocabulary: int) -> Any:
 
 
 def open_folder(location: Location, precision: str) -> EncoderHandle:
-    precision = "nf4" if precision == "auto" else precision
     checkpoint = Checkpoint(location, "encoder")
     stated = checkpoint.config("qwen3_vl")
     with blaming(checkpoint.folder / "config.json"):
@@ -146,12 +149,16 @@ def open_folder(location: Location, precision: str) -> EncoderHandle:
             )
         config = cut(config)
         expected = expected_shapes(config)
-    tensors = checkpoint.tensors("model", _is_needed_text)
+    with blaming(checkpoint.folder):
+        tensors = nf4.unpacked(checkpoint.tensors("model", _is_needed_text))
+    if precision == "bf16" and nf4.count(tensors):
+        raise KilnError(f"{checkpoint.folder} is stored in nf4 and cannot run in bf16. Set precision to auto.")
+    precision = "nf4" if precision == "auto" else precision
     check_tensors(tensors, {n: shape for n, shape in expected.items() if n.startswith(TEXT)}, checkpoint.folder)
     tokenizer = _tokenizer(checkpoint, config.text_config.vocab_size)
     image_processor = no_vision = None
     try:  # text-to-image works without the vision tower's shard
-        tower = checkpoint.tensors("model", lambda name: name.startswith(VISION))
+        tower = nf4.unpacked(checkpoint.tensors("model", lambda name: name.startswith(VISION)))
         check_tensors(tower, {n: shape for n, shape in expected.items() if n.startswith(VISION)}, checkpoint.folder)
         folder = checkpoint.subfolder("processor", "processor")
         for path in sorted(folder.glob("*processor_config.json")):

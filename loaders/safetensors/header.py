@@ -8,8 +8,8 @@ import json
 import math
 import os
 import stat
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +32,22 @@ DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "C64": torch.complex64,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
 }
-AGAIN = "Download it again."
+AGAIN = "Download it again."  # only for a file that is damaged or cut off
+SUPPORTED = "bf16, fp16, fp32, fp8, int8, w4a8, nvfp4, nf4 or GGUF"
 _LFS = b"version https://git-lfs"
 _PICKLE = "a pickle, which can run code and is never opened. Use the .safetensors form of this model."
 _SIGNATURES = {
     _LFS: "a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder, or download the file.",
     b"/annex/objects": "a git-annex pointer, not the file itself. Download the file.",
-    b"GGUF": "a GGUF file, which H3 Kiln does not read. Use a .safetensors file (w4a8 is the smallest).",
+    b"GGUF": "a GGUF file, which H3 Kiln reads only in the three loaders. Use a .safetensors file here.",
     b"PK\x03\x04": _PICKLE,
     **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
     b"<": f"a web page saved in place of the weights. {AGAIN}",
@@ -76,12 +84,29 @@ class File:
         return os.path.realpath(self.path), self.size, self.mtime_ns, self.ctime_ns
 
 
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A quantised tensor that is decoded to bf16 as it is read."""
+
+    stored: "Catalogue"
+    decode: Callable[[dict[str, torch.Tensor]], torch.Tensor]
+    count: int
+
+    def entry(self, shape: tuple[int, ...]) -> "Entry":
+        return Entry(shape, (Piece(self.stored["weight"].file, 0, self.count, torch.bfloat16, self),))
+
+    @property
+    def scratch(self) -> int:
+        return sum(entry.nbytes for entry in self.stored.values()) + 2 * self.count + 24 * min(self.count, 1 << 24)
+
+
 @dataclass(frozen=True)
 class Piece:
     file: File
     offset: int
     count: int
     dtype: torch.dtype
+    packed: Packed | None = None  # `offset` is then within its decoded values
 
 
 @dataclass(frozen=True)
@@ -112,7 +137,7 @@ class Entry:
         for piece in self.pieces:
             first, last = max(start * width - seen, 0), min(stop * width - seen, piece.count)
             if first < last:
-                pieces.append(Piece(piece.file, piece.offset + first * piece.dtype.itemsize, last - first, piece.dtype))
+                pieces.append(replace(piece, offset=piece.offset + first * piece.dtype.itemsize, count=last - first))
             seen += piece.count
         return Entry((stop - start, *self.shape[1:]), tuple(pieces))
 
@@ -132,7 +157,7 @@ class Header:
     metadata: dict[str, str]
 
 
-def _start_of(file: File, count: int) -> bytes:
+def start_of(file: File, count: int) -> bytes:
     try:
         with file.path.open("rb") as stream:
             return stream.read(count)
@@ -149,7 +174,7 @@ def read_header(path: Path) -> Header:
     file = File.at(path)
     if file.size == 0:
         raise KilnError(f"{path} is empty. {AGAIN}")
-    start = _start_of(file, 64)
+    start = start_of(file, 64)
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
         for signature, what in _SIGNATURES.items():
@@ -160,7 +185,7 @@ def read_header(path: Path) -> Header:
         raise KilnError(f"{path} is not a safetensors file, or is cut off or damaged. {AGAIN}")
     if 8 + length > file.size:
         raise KilnError(f"{path} is cut off inside its header, at {file.size:,} bytes. {AGAIN}")
-    text = _start_of(file, 8 + length)[8:]
+    text = start_of(file, 8 + length)[8:]
     # Counted before parsing, which would take a second. In a name or in metadata, the quotes would be escaped.
     _check_count(path, text.count(b'"data_offsets"'))
     try:
@@ -187,7 +212,10 @@ def read_header(path: Path) -> Header:
 def _entry(file: File, base: int, name: str, spec: Any) -> Entry:
     name, shape, (start, stop) = name[:100], spec["shape"], spec["data_offsets"]
     if spec["dtype"] not in DTYPES:
-        raise ValueError(f"{name} has the type {spec['dtype']}, which H3 Kiln does not read")
+        raise KilnError(
+            f"{file.path} stores {name} as {spec['dtype']!s:.20}, a type that H3 Kiln does not read. Use a file in "
+            f"{SUPPORTED}."
+        )
     if (
         type(shape) is not list
         or len(shape) > 8
@@ -205,7 +233,7 @@ def read_json(path: Path) -> dict[str, Any]:
     file = File.at(path)
     if file.size > MAX_HEADER_BYTES:
         raise KilnError(f"{path} has {file.size:,} bytes, too many for a config. {AGAIN}")
-    text = _start_of(file, file.size)
+    text = start_of(file, file.size)
     if text.startswith(_LFS):
         raise KilnError(f"{path} is {_SIGNATURES[_LFS]}")
     try:

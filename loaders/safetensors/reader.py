@@ -18,8 +18,8 @@ import torch
 
 from ...engine.devices import selected
 from ...engine.weights import Tensors
-from ...errors import KilnError
-from .header import Entry, File, Piece
+from ...errors import WeightsError
+from .header import Entry, File, Packed, Piece
 
 THREADS = min(12, 2 * (os.cpu_count() or 1))
 CHUNK = 4 * 2**20
@@ -51,9 +51,14 @@ def read(
     tensors = {name: allocate(e.shape, wanted.get(name, e.dtype), device) for name, e in entries.items()}
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     jobs = []
+    packed: dict[Packed, list[tuple[torch.Tensor, int]]] = {}
     for name, entry in entries.items():
         flat, at = tensors[name].view(-1), 0
         for piece in entry.pieces:
+            if piece.packed:
+                packed.setdefault(piece.packed, []).append((flat[at : at + piece.count], piece.offset // 2))
+                at += piece.count
+                continue
             step = CHUNK // piece.dtype.itemsize
             for first in range(0, piece.count, step):
                 count = min(step, piece.count - first)
@@ -64,6 +69,11 @@ def read(
     wait(jobs)
     for job in jobs:
         job.result()
+    for source, targets in packed.items():
+        values = source.decode(read(source.stored, device)).view(-1)
+        for target, start in targets:
+            target.copy_(values[start : start + len(target)])
+        del values
     return tensors
 
 
@@ -108,7 +118,7 @@ def _fill(file: File, start: int, view: memoryview, needed: int) -> None:
                 raise
             _fill_from(file, start, view, needed, 0)  # this file system has no direct reads
     except OSError as error:
-        raise KilnError(f"{file.path} could not be read ({error.strerror}). Check the file and its disk.") from error
+        raise WeightsError(f"{file.path} could not be read ({error.strerror}). Check the file and its disk.") from error
 
 
 def _fill_from(file: File, start: int, view: memoryview, needed: int, direct: int) -> None:
@@ -126,4 +136,4 @@ def _fill_from(file: File, start: int, view: memoryview, needed: int, direct: in
         if advise:
             os.posix_fadvise(source.fileno(), start, rounded, os.POSIX_FADV_DONTNEED)
     if done < needed or File.at(file.path) != file:
-        raise KilnError(f"{file.path} changed after it was opened. Let it finish copying, then run again.")
+        raise WeightsError(f"{file.path} changed after it was opened. Let it finish copying, then run again.")

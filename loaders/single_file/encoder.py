@@ -2,12 +2,12 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 from transformers import Qwen2VLImageProcessor, Qwen3VLConfig
 
 from ...engine.text.encoder import LAYERS
-from ...errors import KilnError
 from ..component import Component
 from ..find import Location
 from ..handles import EncoderHandle
@@ -28,30 +28,46 @@ _TOWER = {"depth": 27, "num_heads": 16, "deepstack_visual_indexes": [8, 16, 24]}
 _PIXELS = {"shortest_edge": 65536, "longest_edge": 16777216}
 
 
+# llama.cpp's names for the language model.
+_LLAMA = {"token_embd": "embed_tokens", "output_norm": "norm", "attn_norm": "input_layernorm"}
+_LLAMA |= {"ffn_norm": "post_attention_layernorm", "attn_output": "self_attn.o_proj"}
+_LLAMA |= {f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"}
+_LLAMA |= {f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"}
+_LLAMA |= {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
+
+
 def hub_name(name: str) -> str | None:
+    if (llama := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.weight", name)) and llama[2] in _LLAMA:
+        name = f"model.{f'layers.{llama[1]}.' if llama[1] else ''}{_LLAMA[llama[2]]}.weight"
     name = re.sub(r"^visual\.", VISION, re.sub(r"^model\.(?!language_model\.|visual\.)", TEXT, name))
     layer = re.match(rf"{TEXT}layers\.(\d+)\.", name)
-    return None if name.startswith(("lm_head.", f"{TEXT}norm.")) or (layer and int(layer[1]) >= LAYERS) else name
+    unused = name.startswith(("lm_head.", "output.", f"{TEXT}norm.")) or (layer and int(layer[1]) >= LAYERS)
+    return None if unused else name
+
+
+def layers_of(header: Header) -> Layers:
+    layers, patches = Layers.of(header, hub_name, _QUANTISABLE), f"{VISION}patch_embed.proj.weight"
+    if (entry := layers.tensors.get(patches)) and len(entry.shape) == 4:  # GGUF holds four axes at most
+        layers.tensors[patches] = replace(entry, shape=(entry.shape[0] // 3, 3, *entry.shape[1:]))
+    return layers
 
 
 def handle(location: Location, header: Header, precision: str) -> EncoderHandle:
-    layers = Layers.of(header, hub_name)
+    layers = layers_of(header)
     precision = layers.precision(precision, "nf4")
-    table = layers.matrices.get(_EMBEDDING)
-    if table and (table.format != "int8" or table.group != 1 or table.input_scale is not None):
-        raise KilnError(
-            f"{layers.path} has its embedding in a form other than plain int8. Use one of Comfy-Org's files."
-        )
     text, has_tower = _text_config(layers), bool(layers.count(VISION))
     tokenizer, files = find_tokenizer(location, text["vocab_size"])
     markers = {name: tokenizer.convert_tokens_to_ids(token) for name, token in _MARKERS.items()}
     tower = _vision_config(layers) if has_tower else {}
     config = cut(Qwen3VLConfig(text_config=text, vision_config=tower, tie_word_embeddings=False, **markers))
-    layers.check({n: s for n, s in expected_shapes(config).items() if has_tower or n.startswith(TEXT)}, _QUANTISABLE)
+    layers.check({n: s for n, s in expected_shapes(config).items() if has_tower or n.startswith(TEXT)})
 
     no_vision = None
     if not has_tower:
-        no_vision = f"{layers.path} has no vision tower. Use one of Comfy-Org's qwen3vl_32b_minimax_h3 files."
+        no_vision = (
+            f"{layers.path} has no vision tower, and a separate mmproj file is not read. Use one of Comfy-Org's "
+            "qwen3vl_32b_minimax_h3 files, or leejet's GGUF."
+        )
     elif any(tower[name] != value for name, value in _TOWER.items()):
         no_vision = (
             f"{layers.path} has another vision tower than Qwen3-VL-32B's, and a single file does not say how its "

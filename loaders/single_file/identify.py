@@ -8,7 +8,14 @@ from ..safetensors.header import Catalogue
 _DIT = "Use one of Comfy-Org's minimax_h3_image_pruned files, or the official checkpoint's folder."
 _VAE = "Use minimax_h3_image_vae_fp16.safetensors, or the official checkpoint's folder."
 _FOLDER = "Put the whole checkpoint under models/diffusers and choose that folder."
-PREFIX = "model.diffusion_model."  # ComfyUI's save nodes put it before every name
+# What stands before each component's names in an all-in-one file.
+PREFIXES = {
+    "transformer": re.compile(r"(model\.)?diffusion_model\."),
+    "encoder": re.compile(
+        r"(text_encoders\.|cond_stage_model\.)?qwen\w+\.transformer\.|text_encoders\.\w+\.transformer\."
+    ),
+    "vae": re.compile(r"vae\.|first_stage_model\."),
+}
 
 
 @dataclass(frozen=True)
@@ -19,15 +26,15 @@ class Known:
 
 
 def what_is(tensors: Catalogue) -> Known | None:
-    tensors = {name.removeprefix(PREFIX): entry for name, entry in tensors.items()}
+    tensors = {name.removeprefix("model.diffusion_model."): entry for name, entry in tensors.items()}
 
     def has(pattern: str) -> bool:
         return any(map(re.compile(pattern).search, tensors))
 
-    if has(r"\.lokr_"):
-        return Known("a LoKr adapter", "H3 Kiln applies only plain LoRAs, with its LoRA node.")
-    if has(r"\.lora[._](A|down)\."):
+    if has(r"\.(lora[._](A|down)\.|lokr_|hada_)"):
         return Known("a LoRA", "Put it in models/loras and use the LoRA node.", "lora")
+    if has(r"^v\.blk\.0\."):
+        return Known("llama.cpp's mmproj, a vision tower alone", "Use an encoder file that holds its own.")
     return _transformer(tensors) or _encoder(tensors) or _vae(tensors) or _piece(tensors)
 
 
@@ -44,11 +51,13 @@ def _transformer(tensors: Catalogue) -> Known | None:
 
 def _encoder(tensors: Catalogue) -> Known | None:
     layers = {
-        int(m[1]) for name in tensors if (m := re.match(r"model\.(?:language_model\.)?layers\.(\d{1,4})\.", name))
+        int(m[1])
+        for name in tensors
+        if (m := re.match(r"(?:model\.(?:language_model\.)?layers|blk)\.(\d{1,4})\.", name))
     }
-    if not layers or not any(name.endswith(".self_attn.q_norm.weight") for name in tensors):
+    if not layers or not any(name.endswith((".self_attn.q_norm.weight", ".attn_q_norm.weight")) for name in tensors):
         return None
-    if 0 not in layers or not any(name.endswith("embed_tokens.weight") for name in tensors):
+    if 0 not in layers or not any(name.endswith(("embed_tokens.weight", "token_embd.weight")) for name in tensors):
         return Known("one shard of a text encoder", _FOLDER)
     if len(layers) < 50:
         return Known(

@@ -18,7 +18,6 @@ from ..models.adaln import Basis, Embedder, adaln_component
 from ..models.transformer import block_unit, leaves
 from ..safetensors.header import AGAIN, Entry, Header
 from ..safetensors.reader import read
-from .identify import PREFIX
 from .layers import Layers
 
 _NORMS = {"norm1": "norm1", "norm2": "norm2", "norm_q": "attn.q_norm", "norm_k": "attn.k_norm"}
@@ -29,10 +28,10 @@ _PATCH = 4  # latent pixels in a token
 
 
 def handle(location: Location, header: Header, precision: str) -> TransformerHandle:
-    layers = Layers.of(header, lambda name: name.removeprefix(PREFIX))
+    layers = Layers.of(header, str, _QUANTISABLE)
     config = _config(layers)
     grid = _grid(header, layers.shape(f"{_HEADS}.weight")[0] // (_PATCH * config.in_channels))
-    layers.check(_shapes(config, grid.steps, layers.shape("adaln_t_table")), _QUANTISABLE)
+    layers.check(_shapes(config, grid.steps, layers.shape("adaln_t_table")))
     precision = layers.precision(precision, "bf16")
 
     def projection(owner: str) -> tuple[Entry, Entry]:

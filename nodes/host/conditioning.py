@@ -65,7 +65,7 @@ def references_of(extras: Mapping[str, Any], channels: int) -> list[Any]:
 def from_core(entries: Sequence[Sequence[Any]], channels: int, ratio: int) -> Conditioning:
     """For the Sampler, which runs the model once a step. So each step must have exactly one entry."""
     remedy = "which only core's samplers can apply. Use KSampler with H3 Kiln To Model."
-    segments, covered = [], []
+    segments, covered = list[Segment](), list[int]()
     for embeddings, extras in entries:
         _refuse(extras, FOR_CORES_SAMPLERS, remedy)
         first, last = (

@@ -1,18 +1,20 @@
 """ComfyUI's model, input and output folders."""
 
+import re
+import time
 from pathlib import Path
 
 import folder_paths
+from comfy.cli_args import args
 
 from ...errors import KilnError
-from ...loaders.find import SINGLE_FILE_FOLDERS, ModelFolders, fingerprint, relative_parts
+from ...loaders.find import FOLDER_NAMES, ModelFolders, fingerprint, listing, relative_parts
 
 SAVED_SUFFIX = ".h3kiln.safetensors"
 
 
 def model_folders() -> ModelFolders:
-    names = ("diffusers", *SINGLE_FILE_FOLDERS.values())
-    folders = {name: [Path(path) for path in folder_paths.get_folder_paths(name)] for name in names}
+    folders = {name: [Path(path) for path in folder_paths.get_folder_paths(name)] for name in FOLDER_NAMES}
     return ModelFolders(folders, Path(folder_paths.__file__).parent)
 
 
@@ -34,10 +36,40 @@ def files_of(kind: str, name: str | None) -> object:
         return float("nan")
 
 
-def new_conditioning_path(prefix: str) -> tuple[Path, str]:
-    """The next free name under the output folder, and its subfolder there."""
-    folder, stem, counter, subfolder, _ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
-    return Path(folder, f"{stem}_{counter:05}_{SAVED_SUFFIX}"), subfolder
+def _dated(prefix: str) -> str:
+    """The frontend fills in %date:yyyy-MM-dd% only for core's own save nodes."""
+    now = time.localtime()
+    values = {"M": now.tm_mon, "d": now.tm_mday, "h": now.tm_hour, "m": now.tm_min, "s": now.tm_sec}
+
+    def part(letters: re.Match[str]) -> str:
+        return (
+            str(now.tm_year)[-len(letters[0]) :]
+            if letters[0][0] == "y"
+            else f"{values[letters[0][0]]:0{len(letters[0])}}"
+        )
+
+    return re.sub(r"%date:([^%]+)%", lambda date: re.sub("yyyy|yy|MM?|dd?|hh?|mm?|ss?", part, date[1]), prefix)
+
+
+def output_place(prefix: str, width: int = 0, height: int = 0) -> tuple[Path, str, int, str]:
+    """As core's Save Image: the folder, the name's start, the next free number, and the subfolder."""
+    try:
+        folder, stem, counter, subfolder, _ = folder_paths.get_save_image_path(
+            _dated(prefix), folder_paths.get_output_directory(), width, height
+        )
+    except Exception as error:  # core raises a bare Exception for a path that leaves the folder
+        raise KilnError(f"filename_prefix is {prefix!r:.200}. Give a name inside the output folder.") from error
+    return Path(folder), stem, counter, subfolder
+
+
+def saves_metadata() -> bool:
+    return not args.disable_metadata
+
+
+def input_folder(name: str) -> Path:
+    if not (parts := relative_parts(name)):
+        raise KilnError(f"folder is {name!r:.200}. Put the pictures in a folder inside ComfyUI's input, and name that.")
+    return Path(folder_paths.get_input_directory(), *parts)
 
 
 def _saved_roots() -> list[Path]:
@@ -45,14 +77,12 @@ def _saved_roots() -> list[Path]:
 
 
 def conditioning_names() -> list[str]:
-    # Two levels only: output folders grow large, and this runs whenever the node list is asked for.
-    paths = [
-        (root, path) for root in _saved_roots() for depth in ("", "*/") for path in root.glob(f"{depth}*{SAVED_SUFFIX}")
-    ]
-    return sorted({path.relative_to(root).as_posix() for root, path in paths})
+    return sorted({name for root in _saved_roots() for name in listing(root, SAVED_SUFFIX)})
 
 
-def conditioning_path(name: str) -> Path:
+def conditioning_path(name: str | None) -> Path:
+    if not isinstance(name, str) or not name:
+        raise KilnError("No conditioning is chosen. Make one with H3 Kiln Save Conditioning, then press R to refresh.")
     parts = relative_parts(name)
     for root in _saved_roots() if parts else ():
         if root.joinpath(*parts).is_file():

@@ -25,6 +25,10 @@ from .model_run import KEY, Run, outer_sample
 from .progress import CoreNodeProgress
 
 TIMESTEPS = 1200  # a multiple of 6, so that six steps of the `simple` scheduler land on the grid
+NO_WEIGHTS = (
+    "This node patches or merges the model's weights, which H3 Kiln's model does not hand out. For a LoRA, use core's "
+    "Load LoRA or H3 Kiln LoRA."
+)
 
 
 class _Sampling(comfy.model_sampling.ModelSamplingDiscreteFlow, comfy.model_sampling.CONST):
@@ -108,13 +112,13 @@ class _Model(comfy.model_base.BaseModel):
 
 
 class _Patcher(ModelPatcher):
+    def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, Any]:
+        raise KilnError(NO_WEIGHTS)
+
     def add_patches(self, patches: Any, strength_patch: float = 1.0, strength_model: float = 1.0) -> list[str]:
         logging.getLogger().removeFilter(_not_about_unmapped_keys)
         if not (path := _lora_being_loaded()):
-            raise KilnError(
-                "This node patches or merges the model's weights, which H3 Kiln's model does not hand out. For a "
-                "LoRA, use core's Load LoRA or H3 Kiln LoRA."
-            )
+            raise KilnError(NO_WEIGHTS)
         handle, request = self.get_attachment(KEY)
         handle = with_lora(handle, Location(path.name, path), strength_patch, warn=CoreNodeProgress().warn)
         self.set_attachments(KEY, (handle, request))

@@ -11,11 +11,14 @@ from comfy_execution.utils import get_executing_context
 
 from ...engine.conditioning import Outline
 from ...errors import KilnError
+from ...pipeline.job import Job
 
-_checks: dict[tuple[str, str], list[Callable[[Outline], object]]] = {}  # by prompt and by the node that they wait for
+_checks: dict[
+    tuple[str, str], list[Callable[[Outline], Job | None]]
+] = {}  # by prompt and by the node that they wait for
 
 
-def expect(graph: Mapping[str, Any] | None, check: Callable[[Outline], object]) -> None:
+def expect(graph: Mapping[str, Any] | None, check: Callable[[Outline], Job | None]) -> None:
     """For the node that the running one takes its conditioning from."""
     context = get_executing_context()
     for key in [key for key in _checks if key[0] != context.prompt_id]:
@@ -24,14 +27,13 @@ def expect(graph: Mapping[str, Any] | None, check: Callable[[Outline], object]) 
         _checks.setdefault((context.prompt_id, link[0]), []).append(check)
 
 
-def would_pass(outline: Outline) -> bool:
+def check(outline: Outline) -> list[Job] | None:
+    """The jobs that wait for this conditioning in this process, or None if one of them would be refused."""
     context = get_executing_context()
     try:
-        for check in _checks.get((context.prompt_id, context.node_id), ()):
-            check(outline)
+        return [*filter(None, [each(outline) for each in _checks.get((context.prompt_id, context.node_id), ())])]
     except KilnError:
-        return False
-    return True
+        return None
 
 
 def forget() -> None:

@@ -11,6 +11,7 @@ from ... import libraries
 from ...engine.progress import Progress
 from ...memory.weight_cache import CACHE
 from .model_management import ComfyHost
+from .node import watch
 
 PREVIEW_SIDE = 512
 
@@ -49,6 +50,8 @@ class NodeProgress(Progress):
 
     def preview(self, picture: Image.Image) -> None:
         self._bar.update_absolute(self._bar.current, preview=("JPEG", picture, PREVIEW_SIDE))
+        if show := watch().preview:
+            show(picture)
 
     def inform(self, text: str) -> None:
         self.lines.append(text)
@@ -57,6 +60,7 @@ class NodeProgress(Progress):
         super().warn(text)
         self.lines.append(f"Warning: {text}")
         self._warnings.append(text)
+        watch().warnings.append(text)
 
     def ui(self, *lines: str) -> dict[str, list[str]]:
         if self._stage:

@@ -16,13 +16,14 @@ from ...api.convert import convert
 from ...api.graph import graph
 from ...api.http.body import parse_object
 from ...api.http.errors import ApiError, client_left
-from ...api.http.service import Finished, Service
+from ...api.http.service import Finished, Preview, Service
 from ...api.models import Models
 from ...errors import KilnError
+from ...memory.weight_cache import CACHE
 from ...pipeline.request import Request
 from ...pipeline.status import status
-from . import folders, model_management
-from .node import ERRORS
+from . import folders, model_management, workers
+from .node import WATCHES, Watch
 
 PREFIX = "/h3-kiln"
 POLL_SECONDS = 0.02
@@ -53,6 +54,7 @@ def _model_problem() -> str:
 
 class QueueBackend:
     def __init__(self) -> None:
+        self.defaults: Mapping[str, Any] = {}
         self._checking: asyncio.Future[str] | None = None
         self._problem: str | None = None
 
@@ -77,22 +79,30 @@ class QueueBackend:
         if problem := checking.result() if checking.done() else self._problem:
             raise _unavailable(problem)
 
-    async def run(self, models: Models, request: Request, gone: Callable[[], bool]) -> Finished:
+    async def unload(self) -> None:
+        await asyncio.to_thread(CACHE.release)
+        if not PromptServer.instance.prompt_queue.get_tasks_remaining():
+            await asyncio.to_thread(workers.stop)
+
+    async def run(
+        self, models: Models, request: Request, gone: Callable[[], bool], preview: Preview | None
+    ) -> Finished:
         job = str(uuid.uuid4())
         uploads = {name: f"{path.parent.name}/{path.name} [temp]" for name, path in request.sources.items()}
-        # A name of its own, or a repeated request would point at a file that may have been deleted since.
+        # A name of its own, or ComfyUI would not run a repeated request's Save again.
         prefix = f"h3-kiln/{time.strftime('%Y%m%d-%H%M%S')}-{job[:8]}"
-        ERRORS[job] = None
+        watch = WATCHES[job] = Watch(preview)
         try:
             await _put(job, models, graph(models, request.with_sources(uploads), prefix))
             entry = await _wait(job, gone)
-            _raise_failure(entry, ERRORS[job], models)
         finally:
-            del ERRORS[job]
-        output = Path(folder_paths.get_output_directory())
-        saved = [output / each["subfolder"] / each["filename"] for each in entry["outputs"]["save"]["images"]]
-        warnings = [text for node in entry["outputs"].values() for text in node.get("warnings", ())]
-        return Finished(await asyncio.to_thread(lambda: [path.read_bytes() for path in saved]), warnings)
+            del WATCHES[job]
+        if len(watch.saved) < request.batch_size:
+            raise _failure(entry, watch.error, models)
+        # Only the history has the warnings of nodes that came from ComfyUI's cache.
+        cached = [text for node in entry.get("outputs", {}).values() for text in node.get("warnings", ())]
+        pngs, provenance = map(list, zip(*watch.saved, strict=True))
+        return Finished(pngs, provenance, list(dict.fromkeys(cached + watch.warnings)))
 
 
 async def _put(job: str, models: Models, nodes: dict[str, Any]) -> None:
@@ -101,7 +111,14 @@ async def _put(job: str, models: Models, nodes: dict[str, Any]) -> None:
     valid, error, outputs, node_errors = await execution.validate_prompt(job, nodes, None)
     if not valid:
         problems = [problem for node in node_errors.values() for problem in node["errors"]] or [error]
-        raise _model_fault(models, problems[0]["details"].removeprefix("model - ") or problems[0]["message"])
+        problem, about = problems[0], problems[0].get("extra_info", {})
+        if problem["type"] in ("value_bigger_than_max", "value_smaller_than_min"):
+            bounds, name = about["input_config"][1], about["input_name"]
+            message = (
+                f"{name} is {about['received_value']:g}. Use a number from {bounds['min']:g} to {bounds['max']:g}."
+            )
+            raise KilnError(message, "models")
+        raise _model_fault(models, problem["details"].split(" - ", 1)[-1] or problem["message"])
     number, server.number = server.number, server.number + 1
     server.prompt_queue.put((number, job, nodes, {"create_time": int(time.time() * 1000)}, outputs, {}))
 
@@ -114,26 +131,21 @@ async def _wait(job: str, gone: Callable[[], bool]) -> dict[str, Any]:
             raise client_left()
         running, waiting = queue.get_current_queue_volatile()
         if not any(item[1] == job for item in (*running, *waiting)):
-            if entry := queue.get_history(job).get(job):
-                return entry
-            raise _cancelled()
+            return queue.get_history(job).get(job, {})
         # Each look takes the interpreter from the job that runs, so those that wait look less often.
         await asyncio.sleep(POLL_SECONDS * (1 if not running or running[0][1] == job else 5))
 
 
-def _cancelled() -> ApiError:
+def _failure(entry: Mapping[str, Any], error: KilnError | None, models: Models) -> Exception:
+    detail = dict(entry.get("status", {}).get("messages", ())).get("execution_error")
+    if error:
+        return (
+            _model_fault(models, str(error)) if detail and detail["node_type"].endswith(("Loader", "LoRA")) else error
+        )
+    if detail:
+        message = f"{detail['node_type']} failed with {detail['exception_type']}: {detail['exception_message']}"
+        return ApiError(500, "internal_error", message.strip())
     return ApiError(409, "cancelled", "The job was cancelled in ComfyUI. Send the request again if you still want it.")
-
-
-def _raise_failure(entry: Mapping[str, Any], error: KilnError | None, models: Models) -> None:
-    for event, detail in entry["status"]["messages"]:
-        if event == "execution_interrupted":
-            raise _cancelled()
-        if event == "execution_error":
-            if error is None:
-                message = f"{detail['node_type']} failed with {detail['exception_type']}: {detail['exception_message']}"
-                raise ApiError(500, "internal_error", message.strip())
-            raise _model_fault(models, str(error)) if detail["node_type"].endswith(("Loader", "LoRA")) else error
 
 
 async def _convert(request: web.Request) -> web.Response:

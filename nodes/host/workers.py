@@ -61,6 +61,11 @@ class Cluster:
         return entry.executor
 
 
+def stop() -> None:
+    for entry in [entry for entry in management.current_loaded_models if isinstance(entry, _LoadedWorkers)]:
+        entry.executor.close()
+
+
 def executor_for(cluster: Cluster | None) -> "Executor":
     from ...pipeline.executor import LocalExecutor
 

@@ -13,8 +13,8 @@ from install import ROOT
 from running import make
 from server import free_port
 
-from h3_kiln.api.cli.batch import Batch
 from h3_kiln.api.diagnostics import checks
+from h3_kiln.api.lists.batch import Batch
 
 
 @pytest.fixture

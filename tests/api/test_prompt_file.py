@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from h3_kiln.api.cli.prompt_file import read_prompts
+from h3_kiln.api.lists.prompt_file import read_prompts
 from h3_kiln.errors import KilnError
 
 PROMPTS = ["a café, “open”", "#1 dad", "{red|blue} 0012", "猫\u2028犬", '{"scene": "a kiln"}', "null"]

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from h3_kiln.engine.blocks import fast_block
 from h3_kiln.engine.blocks.fast_block import FastBlocks, working_bytes
 from h3_kiln.engine.blocks.stock_block import StockBlocks
-from h3_kiln.engine.kernels import attention, pointwise
+from h3_kiln.engine.kernels import attention, compiler
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
 from h3_kiln.engine.kernels.trial import TOLERANCE
@@ -186,7 +186,7 @@ def test_compiled_graphs_serve_every_length(kernels, monkeypatch):
     build = kernels.precision == "bf16" and shutil.which("g++")
     counter, real = CompileCounterWithBackend("inductor" if build else "aot_eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, options, **rest: real(function, backend=counter, **rest))
-    monkeypatch.setattr(pointwise, "_compiled", functools.cache(pointwise._compiled.__wrapped__))
+    monkeypatch.setattr(compiler, "compiled", functools.cache(compiler.compiled.__wrapped__))
     kernels, counts = replace(kernels, pointwise="compiled"), []
     for seed, (side, text, chunk) in enumerate([(4, 5, 5120), (3, 17, 5120), (6, 2, 16)]):
         monkeypatch.setattr(fast_block, "CHUNK_ROWS", chunk)

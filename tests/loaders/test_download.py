@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 from api_tools import command
-from filelock import FileLock
 from huggingface_hub import constants, file_download, scan_cache_dir
 from stand_in_hub import COMMIT, Hub
 
@@ -67,6 +66,7 @@ def hub(monkeypatch, tmp_path):
 
     monkeypatch.setattr(socket, "create_connection", only_to_the_stand_in)
     monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(download, "PAUSES", (0, 0, 0))
     monkeypatch.delenv("COMFYUI_PATH", raising=False)
     monkeypatch.setattr(comfyui, "__file__", str(tmp_path / "pack/loaders/comfyui.py"))
     monkeypatch.chdir(tmp_path)
@@ -140,16 +140,35 @@ def test_a_dry_run_lists_and_writes_nothing(run, hub, tmp_path):
     assert not weights_sent(hub) and not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_an_interrupted_transfer_resumes_in_the_next_run(run, hub, ranges):
-    hub.cut[DIT] = 25_000
+def test_an_interrupted_download_keeps_its_complete_files(run, hub):
+    hub.cut[last := "vae_diffusers/diffusion_pytorch_model.safetensors"] = 25_000
+    status, said = run("--only", "transformer", "vae")
+    assert status == 1 and "complete are kept" in said and (last, 25_000) in hub.requests
+    assert not (ModelFolders().find("vae", OFFICIAL).path / last).exists()
+
+    hub.cut, hub.requests = {}, []
+    assert run("--only", "transformer", "vae")[0] == 0 and hub.requests == [(last, 0)]
+    assert (ModelFolders().find("vae", OFFICIAL).path / last).read_bytes() == FILES[last]
+
+
+def test_a_busy_hub_is_tried_again(run, hub):
+    hub.busy[DIT] = 2
     status, said = run("--only", "transformer")
-    assert status == 1 and "carries on where it stopped" in said
-    assert not (ModelFolders().find("transformer", OFFICIAL).path / DIT).exists()
-    hub.cut, hub.requests, hub.ranges = {}, [], ranges
-    status, said = run("--only", "transformer")
-    assert status == 0 and "Still to fetch: 0.01 MB" in said and hub.requests == [(DIT, 25_000 * ranges)]
-    assert (ModelFolders().find("transformer", OFFICIAL).path / DIT).read_bytes() == FILES[DIT]
+    assert status == 0 and said.count("The Hub failed (503)") == 2
+
+
+def test_a_file_too_large_for_http_comes_through_xet(run, hub, monkeypatch):
+    def xet_service(incomplete_path, xet_file_data, **_):
+        incomplete_path.write_bytes(FILES[xet_file_data.file_hash])
+
+    hub.xet = True
+    monkeypatch.setattr(file_download, "xet_get", xet_service)
+    assert run("--only", "transformer")[0] == 0 and not weights_sent(hub)
+
+
+def test_each_set_is_offered_with_its_size_and_card(run):
+    said = run("--dry-run")[1]
+    assert "comfy-small: 29 GB, for a card of 12 or 16 GB" in said and "comfy-bf16: 69 GB" in said
 
 
 @pytest.mark.parametrize("name", [DIT, "scheduler/scheduler_config.json"])
@@ -174,6 +193,9 @@ def test_refusals_name_their_remedy(run, hub, monkeypatch):
     hub.refuse[DIT] = 403
     status, said = run("--only", "transformer")
     assert status == 1 and "403" in said and "hf auth login" in said
+    hub.error_code = "GatedRepo"
+    for hub.refuse[DIT], words in ((401, "then run `hf auth login`"), (403, "wait until the access is granted")):
+        assert all(each in run("--only", "transformer")[1] for each in ("is gated. Accept its terms", words))
     assert "Check --revision" in run("--revision", "nothing")[1]
     hub.repositories[OFFICIAL]["vae_diffusers/../../elsewhere.json"] = b"{}"
     assert "not safe to save" in run("--only", "vae")[1]
@@ -187,22 +209,17 @@ def test_a_small_disk_is_refused_before_anything_is_fetched(run, hub, monkeypatc
     assert status == 1 and "Make room" in said and not weights_sent(hub)
 
 
-def test_a_disk_that_fills_on_the_way_loses_nothing(run, hub, monkeypatch, tmp_path):
+def test_a_disk_that_fills_on_the_way_is_named(run, monkeypatch, tmp_path):
     class Filling(io.FileIO):
         def write(self, data):
-            if self.tell() >= 7000:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().write(data)
+            raise OSError(errno.ENOSPC, "No space left on device")
 
     words, real = ("comfy-small", "--only", "vae", "--models-dir", tmp_path), Path.open
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "open", lambda path, mode="r": Filling(path, mode) if mode == "ab" else real(path, mode))
+        patch.setattr(
+            Path,
+            "open",
+            lambda path, mode="r", *a, **k: Filling(path, mode) if mode == "wb" else real(path, mode, *a, **k),
+        )
         status, said = run(*words)
-    assert status == 1 and "The disk is full" in said
-    assert run(*words)[0] == 0 and hub.requests == [(SINGLES[2], 0), (SINGLES[2], 7000)]
-
-
-def test_two_downloads_do_not_write_one_file(run, tmp_path):
-    (item,) = download.plan("comfy-small", tmp_path, ["vae"]).items
-    with FileLock(item.partial.with_suffix(".lock")):
-        assert "Another download" in run("comfy-small", "--only", "vae", "--models-dir", tmp_path)[1]
+    assert status == 1 and "The disk is full" in said and run(*words)[0] == 0

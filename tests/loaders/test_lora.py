@@ -242,8 +242,8 @@ def test_a_file_that_cannot_apply_is_named(trained, base, latent, tmp_path):
             "matches a layer",
         ),
         ({}, None, "matches a layer"),
-        ({f"{layer}.lokr_w1": torch.ones(4, 4)}, None, "a LoKr adapter.*plain LoRA"),
-        (good | {f"{layer}.dora_scale": torch.ones(4)}, None, "a DoRA adapter"),
+        ({f"{layer}.lokr_w1": torch.ones(4, 4)}, None, "has lokr_w1. A LoRA needs"),
+        (good | {f"{layer}.dora_scale": torch.ones(4)}, None, "made for another model"),
         (
             {"decoder.register_tokens": torch.ones(1), "decoder.x_embedder.weight": torch.ones(1)},
             None,

@@ -2,20 +2,16 @@
 
 import copy
 import dataclasses
-import functools
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import comfy_files
 import numpy as np
-import oracle
 import pytest
 import torch
-from checkpoints import Recipe, build
-from comfy_files import DIT_METADATA, by_head, save, swapped
+from comfy_files import by_head, save, swapped
 from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_checkpoint_to_diffusers as convert
 from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3ImageRotaryPosEmbed
 from oracle import distance
@@ -31,66 +27,14 @@ from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.weights import Tables
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
-from h3_kiln.loaders.single_file.vae import LATENTS_MEAN, LATENTS_STD
 from h3_kiln.pipeline.encoding import Encoding
 from h3_kiln.pipeline.executor import LocalExecutor
 from h3_kiln.pipeline.request import Request
 from h3_kiln.pipeline.vae_stages import encode_picture
 
-# Small, but as released in all that a single file cannot state, and as wide as the rotations need.
-RECIPE = Recipe(
-    seed=2,
-    text={"hidden_size": 256, "intermediate_size": 256, "head_dim": 128},
-    vision={"depth": 27, "hidden_size": 64, "num_heads": 16, "deepstack_visual_indexes": [8, 16, 24]},
-    transformer={"hidden_size": 256, "num_attention_heads": 4, "ffn_dim": 512, "num_layers": 2, "rope_theta": 300.0},
-    vae={"block_out_channels": (32, 32, 32, 32, 64, 32), "norm_num_groups": 32, "decoder_attention_head_dim": 64}
-    | {"decoder_ffn_mult": 4, "latents_mean": LATENTS_MEAN, "latents_std": LATENTS_STD},
-)
 # Bounds on the latent's distance from the unquantised model's, about twice what each format gives here.
 DITS = {"bf16": 0.005, "int8": 0.007, "fp8": 0.012, "nvfp4": 0.035, "w4a8": 0.027}
 ENCODERS = {"int8": 0.006, "nvfp4": 0.03}
-
-
-class Files:
-    def __init__(self, root):
-        self.root, self.folder = root, build(RECIPE).save(root / "hub")
-        self.stock = oracle.stock(self.folder)
-        exact = copy.deepcopy(self.stock.transformer).float()
-        self.dit, self.encoder = comfy_files.pruned_dit(exact), comfy_files.encoder(self.stock.text_encoder)
-        weights = type(self.stock.vae).from_pretrained(self.folder / "vae_diffusers")
-        self.vae = save(root / "vae.safetensors", comfy_files.vae(weights))
-        shutil.copytree(self.folder / "tokenizer", root / "minimax_h3_tokenizer")
-        self.pixels, self.latent = oracle.run(self.stock, PROMPT)
-        self.conditioning = encode(self.folder)
-        self.dit_as, self.encoder_as = functools.cache(self._dit_as), functools.cache(self._encoder_as)
-
-    def _dit_as(self, kind):
-        stored, decoded = comfy_files.quantised_dit(self.dit, kind)
-        return save(self.root / f"dit_{kind}.safetensors", stored, DIT_METADATA), decoded
-
-    def _encoder_as(self, kind):
-        stored, decoded = comfy_files.quantised_encoder(self.encoder, kind)
-        return save(self.root / f"encoder_{kind}.safetensors", stored), decoded
-
-    def make(self, dit=None, precision="auto", vae=None, conditioning=None, kernels="reference"):
-        models = open_transformer(at(dit or self.folder), precision), open_vae(at(vae or self.folder))
-        return generate(*models, conditioning or self.conditioning, Request(**SMALL, kernels=kernels), CPU, Progress())
-
-    def stock_with(self, name, weights):
-        """Stock's latent with some of one component's weights replaced."""
-        original = getattr(self.stock, name)
-        changed = copy.deepcopy(original)
-        assert not changed.load_state_dict(weights, strict=False).unexpected_keys
-        self.stock.update_components(**{name: changed})
-        try:
-            return oracle.run(self.stock, PROMPT)[1]
-        finally:
-            self.stock.update_components(**{name: original})
-
-
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    return Files(tmp_path_factory.mktemp("single"))
 
 
 @pytest.mark.parametrize("kind", DITS)

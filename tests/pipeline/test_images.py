@@ -11,8 +11,8 @@ from api_tools import noise, opened, pixels, saved, soft_mask
 from PIL import Image, ImageCms, ImageOps
 
 from h3_kiln.errors import KilnError, TooLargeError
-from h3_kiln.pipeline.images import decode, with_text
-from h3_kiln.pipeline.pictures import decode_pictures
+from h3_kiln.pipeline.pictures.images import decode, with_text
+from h3_kiln.pipeline.pictures.inputs import decode_pictures
 from h3_kiln.pipeline.request import Request
 
 

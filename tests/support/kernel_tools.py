@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from h3_kiln.engine.adapters import LowRank
 from h3_kiln.engine.blocks.stock_block import StockBlocks
 from h3_kiln.engine.formats import to_matrix
 from h3_kiln.engine.formats.base import Scaled
 from h3_kiln.engine.kernels.probes import RandomTensors
-from h3_kiln.engine.weights import Branch, TransformerConfig
+from h3_kiln.engine.weights import TransformerConfig
 
 CPU = torch.device("cpu")
 TINY = TransformerConfig(
@@ -38,7 +39,7 @@ class Scene:
         for part in adapted:
             rows, columns = config.part_shapes[part]
             branches[part] = [
-                Branch(make.normal(rank, columns, std=columns**-0.5), make.normal(rows, rank, std=rank**-0.5), scale)
+                LowRank(make.normal(rank, columns, std=columns**-0.5), make.normal(rows, rank, std=rank**-0.5), scale)
                 for rank, scale in ((4, 0.8), (3, -0.5))
             ]
         self.block = replace(block, branches=branches)

@@ -47,6 +47,13 @@ def sharded(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    from single_files import Files
+
+    return Files(tmp_path_factory.mktemp("single"))
+
+
+@pytest.fixture(scope="session")
 def served(comfy, plain, sharded):
     """The shared server, with the models "plain" and "sharded"."""
     for folder in (plain, sharded):

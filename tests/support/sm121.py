@@ -3,8 +3,10 @@
 Inductor generates them from fake CUDA tensors at the released widths, and Triton compiles for a named target.
 """
 
+import functools
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import conftest  # noqa: F401 (it loads the pack)
@@ -16,18 +18,22 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses import fake_tensor
 from triton.backends.compiler import GPUTarget
 
+from h3_kiln.engine.adapters import LowRank
 from h3_kiln.engine.blocks.fast_block import FastBlocks
 from h3_kiln.engine.formats import FORMATS, matrix_from
+from h3_kiln.engine.formats.base import FP8
+from h3_kiln.engine.kernels import triton_linear, vae_ops
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.layout import Layout
 from h3_kiln.engine.weights import RELEASED, Block, Dense
 
 TARGET, ROWS = GPUTarget("cuda", 121, 32), 4296
-built = {}
+built, seen = {}, set()
+TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int8: "i8", torch.int64: "i64", FP8: "fp8e4nv"}
 
 
-def build(name, kernel, signature, constants, **options):
-    compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), TARGET, options)
+def build(name, kernel, signature, constants, aligned=None, **options):
+    compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants, aligned), TARGET, options)
     assert ".target sm_121" in compiled.asm["ptx"]
     built[f"{len(built)} {name}"] = {"cubin": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
 
@@ -36,6 +42,23 @@ def build_inductors(self, name, source, device_str="cuda"):
     tuner = getattr(codecache.PyCodeCache.load(source), name)
     chosen, meta = tuner.configs[0], tuner.triton_meta
     build(name, tuner.fn, meta["signature"], meta["constants"] | chosen.kwargs, num_warps=chosen.num_warps)
+
+
+def build_ours(tiles, **arguments):
+    """With the alignment that a launch would find, on which the pipelining and its shared memory depend."""
+    kernel, signature, constants, aligned = triton_linear.kernel, {}, {}, {}
+    for index, name in enumerate(kernel.arg_names):
+        value = arguments[name]
+        if value is None or name.isupper() and len(name) > 1:
+            signature[name], constants[name] = "constexpr", value
+        else:
+            signature[name] = (
+                f"*{TYPES[value.dtype]}" if hasattr(value, "dtype") else "fp32" if name == "eps" else "i32"
+            )
+            aligned |= {} if name in ("M", "eps") else {(index,): [["tt.divisibility", 16]]}
+    if (key := repr((signature, constants))) not in seen:
+        seen.add(key)
+        build("epilogue", kernel, signature, constants, aligned, num_warps=8, num_stages=3)
 
 
 def stand_in_for_the_driver():
@@ -58,7 +81,7 @@ def stand_in_for_the_driver():
             if name in vars(module):
                 setattr(module, name, lambda value=value: value)
     triton_helpers.set_driver_to_gpu = lambda: None
-    async_compile.AsyncCompile.triton = build_inductors
+    async_compile.AsyncCompile.triton, triton_linear.launch = build_inductors, build_ours
     config.compile_threads, config.force_disable_caches = 1, True
 
 
@@ -86,9 +109,20 @@ def run(precision):
     tables = (empty(ROWS, 96, dtype=torch.float32) for _ in range(2))
     layout = Layout(*tables, empty(ROWS, dtype=torch.int64), ((0, ROWS, 0),), 200, 200)
     kernels = KernelSet(pointwise="compiled", matmul="torch", precision=precision, device="cuda")
-    FastBlocks(c, layout, kernels, lambda q, k, v: torch.empty_like(q))(
-        empty(ROWS, c.hidden_size), block, empty(3, 6, c.hidden_size), False
-    )
+    lora = {part: [LowRank(empty(32, k), empty(n, 32), 1.0)] for part, (n, k) in c.part_shapes.items()}
+    for epilogue, branches in (("separate", {}), ("triton", lora if precision == "fp8" else {})):
+        blocks = FastBlocks(c, layout, kernels.using("epilogue", epilogue), lambda q, k, v: torch.empty_like(q))
+        blocks(empty(ROWS, c.hidden_size), replace(block, branches=branches), empty(3, 6, c.hidden_size), False)
+
+
+def run_vae():
+    call, empty = vae_ops.runner("compiled"), functools.partial(torch.empty, dtype=torch.bfloat16, device="cuda:0")
+    x, wide, channels = empty(8, 261, 1024), empty(1024).float(), empty(128).half()
+    call(vae_ops.add_norm, x.float(), x, empty(1024), wide, wide, 1e-5)
+    call(vae_ops.rotated, x, empty(1024), empty(261, 24), empty(261, 24), 16, 1e-5)
+    call(vae_ops.gated, empty(8, 261, 8192), empty(8192))
+    tile = empty(8, 128, 256, 256, dtype=torch.float16, memory_format=torch.channels_last)
+    call(vae_ops.activated, tile, channels, 32, channels, channels, 1e-6, "reflect")
 
 
 if __name__ == "__main__":
@@ -98,4 +132,5 @@ if __name__ == "__main__":
         stand_in_for_the_driver()
         for precision in sys.argv[1:]:
             run(precision)
+        run_vae()
     print(json.dumps(built))

@@ -135,8 +135,28 @@ def _kernels(gpu, module, pack):
 
     for name in ("probes", "trial"):
         module(f"{pack}.engine.kernels.{name}").seconds = seconds
+
     # Inductor makes about one kernel of each of these functions; tests/gpu/test_sm121.py builds the real ones.
-    module(f"{pack}.engine.kernels.pointwise")._compiled = lambda function: gpu.kernel(function.__name__, function)
+    def compiled(function):
+        def run(*args):
+            if function.__name__ == "activated":  # a group norm reads its input once more, for the statistics
+                args[0].sum((2, 3))
+            return gpu.kernel(function.__name__, function)(*args)
+
+        return run
+
+    def epilogue_matmul(x, w, out, low, up, gates, *others):
+        parts = [tensor.sum() for tensor in (x, w, low, up, *others) if tensor is not None]
+        out.copy_(sum(parts)) if gates is None else out.add_(sum(parts))
+
+    def epilogue_work(x, w, out, low, *_):
+        main, lora = 2 * len(x) * w.numel(), 0 if low is None else 2 * low.numel() * len(w)
+        return main + lora, (main / costs.CEILINGS[w.dtype] + lora / costs.CEILINGS[torch.bfloat16]) / gpu.triton_speed
+
+    names = "x", "w", "out", "low", "up", "gates", "x_scale", "w_scale", "cos", "sin"
+    ours, gpu.triton_speed = gpu.kernel("triton matmul", epilogue_matmul, epilogue_work), 1.0  # of the ceiling
+    module(f"{pack}.engine.kernels.compiler").compiled = compiled
+    module(f"{pack}.engine.kernels.triton_linear").launch = lambda tiles, **given: ours(*map(given.get, names))
 
     def packed(data, quant_state, **_):
         """A FakeTensor cannot become another subclass."""

@@ -1,14 +1,16 @@
-"""A file of prompts: one a line, or JSON Lines. A line that cannot be read costs only itself."""
+"""A file of prompts: one a line, JSON or a table. A line that cannot be read costs only itself."""
 
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from charset_normalizer import from_bytes
 
 from ...errors import KilnError
+from .tables import Table
 
 MAX_BYTES = 64 * 10**6
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -21,27 +23,37 @@ _BLANK = " \t\f\v\ufeff\u200b\xa0\u3000\x1a"
 
 @dataclass(frozen=True)
 class Line:
-    number: int  # in a JSON array, the item's
+    number: int  # in a JSON array the item's, and in a table the row's
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
 
 
-def read_prompts(data: bytes, name: str, encoding: str | None, warn: Callable[[str], None]) -> list[Line]:
+def read_prompts(data: bytes, name: str, encoding: str | None, warn: Callable[[str], None]) -> Iterator[Line]:
+    """The lines are parsed as they are asked for, so that a long file's first picture comes at once."""
     if len(data) > MAX_BYTES:
         raise KilnError(f"{name} is larger than {MAX_BYTES // 10**6} MB, the limit. Split it.")
-    if data.startswith(_DOCUMENTS) or name.lower().endswith(_TABLES):
-        raise KilnError(
-            f"{name} is a document, table or picture. Save it as plain .txt, one prompt a line, or as .jsonl."
-        )
-    # Not splitlines, which would also break a prompt at U+2028 and the like.
-    texts = re.split(r"\r*\n|\r", _decode(data, name, encoding, warn))
-    if name.lower().endswith(_JSON) or _looks_like_json(texts):
-        lines = list(_json_lines(texts))
+    if data.startswith(_DOCUMENTS):
+        raise KilnError(f"{name} is a document, workbook or picture. Save it as .csv, as plain .txt, or as .jsonl.")
+    text, is_table = _decode(data, name, encoding, warn).lstrip("\ufeff"), name.lower().endswith(_TABLES)
+    whole = None if is_table else _whole_list(text)
+    if whole is not None:
+        lines = (_line(number, item) for number, item in enumerate(whole, 1))
+    elif not is_table and (name.lower().endswith(_JSON) or _looks_like_json(text)):
+        lines = _json_lines(text)
+    elif table := Table.find(text, is_table):
+        lines = (Line(n, problem=row) if isinstance(row, str) else _line(n, row) for n, row in table.rows(name))
+    elif is_table:
+        raise KilnError(f"{name} has no column named prompt. Add a header row that names it.")
     else:
-        lines = [_line(number, text.strip(_BLANK)) for number, text in enumerate(texts, 1) if text.strip(_BLANK)]
-    if not lines:
+        lines = (_line(number, line.strip(_BLANK)) for number, line in _lines(text) if line.strip(_BLANK))
+    if (first := next(lines, None)) is None:
         raise KilnError(f"{name} holds no prompts. Write one a line.")
-    return lines
+    return itertools.chain([first], lines)
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines, which would also break a prompt at U+2028 and the like.
+    return enumerate((match[1] for match in re.finditer(r"([^\r\n]*)(?:\r{0,2}\n|\r|$)", text)), 1)
 
 
 def _decode(data: bytes, name: str, encoding: str | None, warn: Callable[[str], None]) -> str:
@@ -58,12 +70,13 @@ def _decode(data: bytes, name: str, encoding: str | None, warn: Callable[[str], 
     return str(match)
 
 
-def _looks_like_json(texts: list[str]) -> bool:
+def _looks_like_json(text: str) -> bool:
     """A prompt may itself start with a brace or be JSON, so only a field named prompt counts."""
-    first = next((text.strip(_BLANK) for text in texts if text.strip(_BLANK)), "")
-    key = re.compile(r'"prompt"\s*:', re.IGNORECASE)
-    return any(
-        key.search(text) and (first in ("{", "[") or text.lstrip(_BLANK + "[").startswith("{")) for text in texts
+    if not (key := re.compile(r'"prompt"\s*:', re.IGNORECASE)).search(text):
+        return False
+    first = next(line.strip(_BLANK) for _, line in _lines(text) if line.strip(_BLANK))
+    return first in ("{", "[") or any(
+        line.lstrip(_BLANK + "[").startswith("{") and key.search(line) for _, line in _lines(text)
     )
 
 
@@ -85,17 +98,17 @@ def _without_last_commas(text: str) -> str:
     return text[:-1].rstrip().removesuffix(",") + "}" if text.endswith("}") else text
 
 
-def _json_lines(texts: list[str]) -> Iterator[Line]:
+def _whole_list(text: str) -> list[Any] | None:
     try:
-        whole = _parse("\n".join(texts).strip(_BLANK + "\n"))
+        whole = _parse(text.strip(_BLANK + "\r\n"))
     except (ValueError, RecursionError):
-        whole = None
-    if isinstance(whole, dict) and whole.keys() == {"prompts"}:
-        whole = whole["prompts"]
-    if isinstance(whole, list):
-        yield from (_line(number, item) for number, item in enumerate(whole, 1))
-        return
-    for number, text in _records(texts):
+        return None
+    whole = whole["prompts"] if isinstance(whole, dict) and whole.keys() == {"prompts"} else whole
+    return whole if isinstance(whole, list) else None
+
+
+def _json_lines(whole: str) -> Generator[Line, None, None]:
+    for number, text in _records(whole):
         try:
             yield _line(number, _parse(_without_last_commas(text)))
         except (ValueError, RecursionError) as error:
@@ -103,21 +116,21 @@ def _json_lines(texts: list[str]) -> Iterator[Line]:
             yield Line(number, problem=f'It is not valid JSON ({why}). Write it like {{"prompt": "a red circle"}}.')
 
 
-def _records(texts: list[str]) -> Iterator[tuple[int, str]]:
+def _records(whole: str) -> Iterator[tuple[int, str]]:
     """One a line, except that an object may be spread out from a line that holds only its opening brace."""
-    index = 0
-    while index < len(texts):
-        start, text = index, texts[index].strip(_BLANK)
-        index += 1
-        if text == "{":
-            indent = texts[start].lstrip("\ufeff").partition("{")[0]
-            while index < len(texts) and not texts[index].startswith(f"{indent}{{"):
-                index += 1
-                if texts[index - 1].startswith(f"{indent}}}"):
-                    break
-            text = "\n".join(texts[start:index]).strip(_BLANK + "\n")
-        if text not in ("", "[", "]") and not text.startswith(("#", "//", "```")):
-            yield start + 1, text
+    start, indent, spread = 0, "", list[str]()
+    for number, line in itertools.chain(_lines(whole), [(0, "")]):
+        if spread and (not number or line.startswith((f"{indent}{{", f"{indent}}}"))):
+            closes = line.startswith(f"{indent}}}")
+            yield start, "\n".join([*spread, line * closes]).strip(_BLANK + "\n")
+            spread, line = [], line * (not closes)
+        text = line.strip(_BLANK)
+        if spread:
+            spread.append(line)
+        elif text == "{":
+            start, indent, spread = number, line.lstrip("\ufeff").partition("{")[0], [line]
+        elif text not in ("", "[", "]") and not text.startswith(("#", "//", "```")):
+            yield number, text
 
 
 def _line(number: int, value: Any) -> Line:

@@ -1,24 +1,61 @@
-"""Picture files in and out. The routes, the class and the command all decode here."""
+"""Picture files in. The routes, the class and the command all decode here."""
 
 import contextlib
+import functools
 import io
 import os
 import struct
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..errors import KilnError, TooLargeError
+from ...errors import KilnError, TooLargeError
+from . import png
 
 Source = Image.Image | bytes | str | os.PathLike[str] | IO[bytes]
 Warn = Callable[[str], None]
 
-READ = ("PNG", "JPEG", "WEBP")
-MAX_PIXELS = 80_000_000
-PNG_LEVEL = 4  # as ComfyUI saves
+READ = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
+SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".webp",
+    ".avif",
+    ".heic",
+    ".heif",
+    ".hif",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".gif",
+)
+SRGB_TOLERANCE = 3  # of 255, by which the usual sRGB profiles differ
+MAX_PIXELS, MAX_SIDE = 80_000_000, 65_535
+
+
+@functools.cache
+def _formats() -> list[str]:
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    Image.init()
+    return [name for name in READ if name in Image.OPEN]
+
+
+def _open(source: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
+    with open(source, "rb") if isinstance(source, str | os.PathLike) else contextlib.nullcontext(source) as file:
+        if file.seekable():
+            file.seek(0)
+        if (start := file.read(len(png.SIGNATURE))) == png.SIGNATURE:
+            # Pillow refuses a picture whose compressed text, such as an editor's XMP, unpacks to over 1 MB.
+            source = io.BytesIO(png.without_large_text(start + file.read()))
+        elif not file.seekable():
+            source = io.BytesIO(start + file.read())
+    return Image.open(source, formats=_formats())
 
 
 @contextlib.contextmanager
@@ -28,20 +65,14 @@ def _opened(source: Source, name: str) -> Iterator[Image.Image]:
     if not isinstance(source, Image.Image | str | os.PathLike) and not hasattr(source, "read"):
         raise KilnError(f"{name} is a {type(source).__name__}. Give a Pillow image, a path, or a file's bytes.")
     try:
-        with (
-            contextlib.nullcontext(source)
-            if isinstance(source, Image.Image)
-            else Image.open(source, formats=READ) as image
-        ):
+        with contextlib.nullcontext(source) if isinstance(source, Image.Image) else _open(source) as image:
             yield image
     except KilnError:
         raise
     except Image.DecompressionBombError as error:
         raise TooLargeError(f"{name} has more than {MAX_PIXELS:,} pixels, the limit. Shrink it.") from error
     except Image.UnidentifiedImageError as error:
-        raise KilnError(
-            f"{name} is not a PNG, JPEG or WebP file. Convert it; a phone's HEIC needs that too."
-        ) from error
+        raise KilnError(f"{name} is not a PNG, JPEG, WebP, AVIF, HEIC, TIFF, BMP or GIF file. Convert it.") from error
     except Exception as error:  # Pillow's readers raise many kinds
         if isinstance(error, OSError) and error.errno:
             raise KilnError(f"{name} cannot be read ({error}). Check the path.") from error
@@ -53,6 +84,8 @@ def count_pixels(source: Source, name: str) -> int:
     with _opened(source, name) as image:
         if image.width * image.height > MAX_PIXELS:
             raise TooLargeError(f"{name} is {image.width}x{image.height}, above {MAX_PIXELS:,} pixels. Shrink it.")
+        if max(image.size) > MAX_SIDE:
+            raise TooLargeError(f"{name} is {image.width}x{image.height}, and a side is at most {MAX_SIDE:,}. Crop it.")
         return image.width * image.height
 
 
@@ -104,31 +137,13 @@ def _to_srgb(image: Image.Image, profile: bytes, name: str, warn: Warn) -> Image
 
     try:
         embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if "srgb" not in ImageCms.getProfileDescription(embedded).lower():
-            mode = {"CMYK": "CMYK", "L": "L", "LA": "L"}.get(image.mode, "RGB")
-            srgb = ImageCms.createProfile("sRGB")
-            if converted := ImageCms.profileToProfile(image.convert(mode), embedded, srgb, outputMode="RGB"):
-                return converted
+        mode = {"CMYK": "CMYK", "L": "L", "LA": "L", "1": "L"}.get(image.mode, "RGB")
+        to_srgb = ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), mode, "RGB")
+        # A profile that leaves a spread of colours alone is sRGB, whatever its name, and converting would only round.
+        levels = np.linspace(0, 255, 9).astype(np.uint8)
+        probe = Image.fromarray(np.stack(np.meshgrid(levels, levels, levels), -1).reshape(9, -1, 3)).convert(mode)
+        if np.abs(np.asarray(to_srgb.apply(probe), int) - np.asarray(probe.convert("RGB"))).max() > SRGB_TOLERANCE:
+            return to_srgb.apply(image.convert(mode))
     except (OSError, ImageCms.PyCMSError):
         warn(f"The colour profile of {name} cannot be used, so its colours are read as sRGB.")
     return image.convert("RGB")
-
-
-def encode(image: Image.Image, format: str = "png", quality: int = 95) -> bytes:
-    file = io.BytesIO()
-    options = {"png": {"compress_level": PNG_LEVEL}, "jpeg": {"quality": quality, "subsampling": 0}}
-    image.save(file, format, **options.get(format, {"quality": quality}))
-    return file.getvalue()
-
-
-def with_text(png: bytes, texts: Mapping[str, str]) -> bytes:
-    """The same PNG with these texts, in ASCII, in place of its own. Pillow could only compress it all again."""
-    view, chunks, at = memoryview(png), [], 8
-    while at < len(png):
-        length, kind = struct.unpack_from(">I4s", png, at)
-        if kind not in (b"tEXt", b"iTXt", b"zTXt"):
-            chunks.append(view[at : at + length + 12])
-        at += length + 12
-    bodies = [f"tEXt{key}\0{text}".encode("ascii") for key, text in texts.items()]
-    added = [struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) for body in bodies]
-    return b"".join([view[:8], chunks[0], *added, *chunks[1:]])

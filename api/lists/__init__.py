@@ -1,0 +1,1 @@
+"""Lists of pictures to make: prompt files, tables and folders, and the files that they give."""

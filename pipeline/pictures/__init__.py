@@ -1,0 +1,1 @@
+"""Picture files in and out, and what a finished one says about itself."""
