@@ -1,7 +1,8 @@
 """The whole model at its real size on fake CUDA tensors, with times modelled for a GB10. Nothing here is measured.
 
 Each operation takes the longer of its arithmetic at the GB10's published ceilings and its memory traffic at 273 GB/s
-(tests/support/fake_cuda/costs.py). The weights are sparse files, which take no disk space.
+(tests/support/fake_cuda/costs.py). The pack's Triton matmul is assumed to reach the ceiling. In the cases named for
+torch's matmul it reaches half, so that the trial sets it aside. The weights are sparse files.
 """
 
 import argparse
@@ -20,6 +21,11 @@ CASES = {
     "bf16, edit": {"edit": True},
     "fp8": {"precision": "fp8"},
     "fp8, LoRA": {"precision": "fp8", "lora": True},
+    "fp8, 3 drafts": {"precision": "fp8", "draft_steps": 3},
+    "bf16, torch's matmul": {"triton_speed": 0.5},
+    "bf16, torch's matmul, LoRA": {"triton_speed": 0.5, "lora": True},
+    "fp8, torch's matmul": {"precision": "fp8", "triton_speed": 0.5},
+    "fp8, torch's matmul, LoRA": {"precision": "fp8", "triton_speed": 0.5, "lora": True},
     "int8": {"precision": "int8"},
     "int8, LoRA": {"precision": "int8", "lora": True},
 }
@@ -36,7 +42,9 @@ def main() -> None:
         os.environ["H3_KILN_CACHE_DIR"] = name
         folder = rehearsing.write(Path(name, "released"), args.layers)
         for case in args.cases:
-            report = rehearsing.rehearse(folder, width=args.side, height=args.side, **CASES[case])
+            options = dict(CASES[case])
+            rehearsing.set_triton_speed(options.pop("triton_speed", 1.0))
+            report = rehearsing.rehearse(folder, width=args.side, height=args.side, **options)
             groups = ["encoding"], ["encoding pictures"], ["sampling", STEPS], ["decoding"]
             seconds = [float(report.total("seconds", *group)) for group in groups]
             work = report.total("operations", "sampling", STEPS) / 1e12

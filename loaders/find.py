@@ -2,6 +2,9 @@
 
 import os
 import re
+import shlex
+import subprocess
+import sys
 import time
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import KilnError
+from .published import COMFY_SETS, OFFICIAL_GB
 
 OFFICIAL = "MiniMaxAI/MiniMax-H3-Image"
 MINIATURE, MINIATURE_SIDE = "miniature", 256
@@ -55,7 +59,7 @@ class ModelFolders:
         name = "/".join(parts)
         for path in self._candidates(kind, name):
             return Location(name, path, self.comfyui)
-        raise KilnError(f"The {kind} {name!r} was not found. {self._offer(kind)}")
+        raise KilnError(f"The {kind} {name!r} was not found. {self._offer(kind, name)}")
 
     def _candidates(self, kind: str, name: str) -> Iterator[Path]:
         if kind not in ADD_ON_FOLDERS:
@@ -105,15 +109,24 @@ class ModelFolders:
         names = dict.fromkeys(name for root in roots for name in listing(root))
         return [name for name in names if name.lower().endswith(SAFETENSORS if kind in ADD_ON_FOLDERS else MODEL_FILES)]
 
-    def _offer(self, kind: str) -> str:
+    def _offer(self, kind: str, wanted: str = OFFICIAL) -> str:
         names = [name for name in self.names(kind) if name != OFFICIAL or any(self._candidates(kind, name))]
         listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
         if kind in ADD_ON_FOLDERS:
             return f"Found here: {listed or 'none'}. Such files go in ComfyUI's models/{ADD_ON_FOLDERS[kind]}."
-        return (
-            f"Found here: {listed}. To get the official checkpoint, run `h3-kiln download`, or "
-            f"`hf download {OFFICIAL}`; a folder goes under ComfyUI's models/diffusers."
+        return f"{self.how_to_download(kind, wanted)}Found here: {listed}."
+
+    def how_to_download(self, kind: str, name: str) -> str:
+        """With a command that works for a plain clone, which has no `h3-kiln` on the path."""
+        words, what = (
+            [sys.executable, str(MINIATURE_PATH.parent), "download"],
+            f"the official checkpoint ({OFFICIAL_GB} GB)",
         )
+        if choice := next((key for key, each in COMFY_SETS.items() if each.files[kind] == Path(name).stem), None):
+            models = [str(folder.parent) for folder in self.folders.get("diffusers", ())[:1]]
+            words += [choice, *["--models-dir"] * len(models), *models]
+            what = f"Comfy-Org's three files ({COMFY_SETS[choice].gigabytes} GB)"
+        return f"To get {what}, run: {(subprocess.list2cmdline if os.name == 'nt' else shlex.join)(words)}\n"
 
 
 def file_folders(kind: str) -> list[str]:

@@ -89,7 +89,7 @@ def vae_encoding(config: Config, size: Size, fast: bool, device: torch.device) -
     area, largest = tiles.TILE**2, 0
     for channels, factor in zip(config["block_out_channels"], config["spatial_downsample_factors"], strict=True):
         # Stock pads its one frame to three, and on a CPU may unfold all 27 taps.
-        copies = 7 * encoder.batch_size(device) if fast else 40
+        copies = 7 * min(encoder.batch_size(device), tiles.count(*size)) if fast else 40
         largest = max(largest, 4 * area * channels * copies + 108 * channels**2)
         area //= factor**2
     # The fast one copies each convolution's last slice.

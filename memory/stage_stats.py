@@ -54,7 +54,11 @@ class StageStats:
     @contextlib.contextmanager
     def stage(self, name: str, device: torch.device, held: int, predicted: int) -> Iterator[None]:
         base, started = _start(device), time.perf_counter()
-        yield
+        try:
+            yield
+        except BaseException:
+            self._open = []  # the run was cancelled or failed, and its stages are not the next one's
+            raise
         synchronize(device)
         peak = None if base is None else held + max(_peak(device) - base, 0)
         # Bounded, for a process that only ever encodes.

@@ -1,9 +1,8 @@
 """Encode, and the Reference that sizes one of its pictures."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from comfy_api.latest import io
 
 from ..engine.conditioning import BOTH, USES, Conditioning
@@ -30,17 +29,16 @@ def _pictures(sockets: Mapping[str, Any]) -> list[Picture]:
         )
     pictures: list[Picture] = []
     for name in wired:
-        value = sockets[name]
-        ours = isinstance(value, tuple) and all(isinstance(item, Picture) for item in value)
-        if getattr(value, "ndim", 0) == 4:
-            _check_count(len(pictures) + len(value), name)
-        pictures += value if ours else map(Picture, to_images(value, name))
+        pictures += _pictures_of(sockets[name], name, len(pictures))
     return pictures
 
 
-def _check_count(count: int, name: str) -> None:
-    if count > MAX_PICTURES:
+def _pictures_of(value: Any, name: str, before: int) -> Sequence[Picture]:
+    if isinstance(value, tuple) and all(isinstance(item, Picture) for item in value):
+        return value
+    if getattr(value, "ndim", 0) == 4 and (count := before + len(value)) > MAX_PICTURES:
         raise KilnError(f"With {name} there are {count} pictures, and the model takes {MAX_PICTURES}. Remove some.")
+    return [*map(Picture, to_images(value, name))]
 
 
 def summary(conditioning: Conditioning) -> list[str]:
@@ -121,7 +119,8 @@ class H3KilnReference(Node):
             category=CATEGORY,
             description="Makes one of Encode's pictures cheaper. At 2048 px it costs as many tokens as the result.",
             inputs=[
-                io.Image.Input("image", tooltip="A picture, or a batch of them."),
+                # With its own output's type too, or the frontend would drop the picture when the node is bypassed.
+                io.MultiType.Input("image", [io.Image, ReferenceType], tooltip="A picture, or a batch of them."),
                 io.Int.Input(
                     "short_edge",
                     default=0,
@@ -143,9 +142,8 @@ class H3KilnReference(Node):
         )
 
     @classmethod
-    def execute(cls, image: torch.Tensor, short_edge: int, use: str) -> io.NodeOutput:
-        _check_count(len(image) if image.ndim == 4 else 1, "this batch")
-        return io.NodeOutput(tuple(Picture(frame, short_edge, use) for frame in to_images(image, "image")))
+    def execute(cls, image: Any, short_edge: int, use: str) -> io.NodeOutput:
+        return io.NodeOutput(tuple(Picture(each.image, short_edge, use) for each in _pictures_of(image, "image", 0)))
 
 
 NODES = [H3KilnEncode, H3KilnReference]

@@ -1,12 +1,12 @@
 from comfy_api.latest import ComfyExtension, io
 
 from . import cluster, core, encode, framing, loaders, lora, pictures, sampler, saved, schedule, status
-from .host import queue
+from .host import routes
 
 
 class KilnExtension(ComfyExtension):
     async def on_load(self) -> None:
-        queue.add_routes()
+        routes.add_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

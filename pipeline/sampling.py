@@ -100,7 +100,7 @@ def sample(
         return torch.cat([origin.latent for origin in origins])[:, :, None]  # type: ignore[misc]
     followed = job.canvas if job.request.follows_picture and not job.start else None
     posteriors = vae_stages.encode_references(job.vae, conditioning, followed, job.fast, device, progress)
-    previewer = vae_stages.previewer(job.vae, device, progress) if progress.wants_preview else None
+    previewer = vae_stages.previewer(job.vae, kernels, device, progress) if progress.wants_preview else None
     sizes = [config.whole_patches(posterior.size) for posterior in posteriors]
     canvases = [*[job.draft_latent] * bool(schedule.draft_steps), job.latent]
 

@@ -1,6 +1,5 @@
 """The stages that use the VAE: encoding pictures, fitting the preview and decoding."""
 
-import dataclasses
 import functools
 import math
 
@@ -15,7 +14,7 @@ from ..engine.pictures import masks
 from ..engine.progress import Progress
 from ..engine.sampling.solvers import Origin
 from ..engine.vae import autoencoder
-from ..engine.vae.preview import Previewer
+from ..engine.vae.preview import CHART_SIDE, Previewer
 from ..engine.vae.tiles import Share
 from ..engine.weights import Tensors, Weights
 from ..loaders.handles import VaeHandle
@@ -113,13 +112,22 @@ def paste_back(job: Job, pixels: torch.Tensor) -> torch.Tensor:
     return pixels
 
 
-def previewer(vae: VaeHandle, device: torch.device, progress: Progress) -> Previewer:
+def previewer(vae: VaeHandle, kernels: KernelSet | None, device: torch.device, progress: Progress) -> Previewer:
     def work(weights: Weights) -> Tensors:
-        decode = functools.partial(autoencoder.decode, vae.config, weights.get("decoder"))
-        return {"weight": Previewer.fit(lambda z: decode(z, None, Progress()), vae.config["latent_channels"])}
+        def encode(pixels: torch.Tensor) -> torch.Tensor:
+            moments = autoencoder.encode(vae.config, weights.get("encoder"), pixels, plain, Progress())
+            return autoencoder.Posterior(moments, vae.config).mean()
 
-    stage = dataclasses.replace(needs.of_vae(vae, "decoder", (256, 256), False, device), stage="fitting the preview")
-    key = key_for(device, vae.component.key, "preview")
+        plain = KernelSet(kernels.dense if kernels else "native")
+        decode = functools.partial(
+            autoencoder.decode, vae.config, weights.get("decoder"), kernels=plain, progress=Progress()
+        )
+        return {"weight": Previewer.fit(encode, decode)}
+
+    halves = list(vae.component.units)
+    working = max(needs.of_vae(vae, half, (CHART_SIDE, CHART_SIDE), True, device).working for half in halves)
+    stage = Needs("fitting the preview", vae.component, [], halves, working, one_pass=True)
+    key = key_for(device, vae.component.key, "preview from a chart")
     with CACHE.lock:
         return Previewer(cached_encoding(key, lambda: CACHE.run(stage, device, progress, work))["weight"].to(device))
 

@@ -29,8 +29,8 @@ def find_chromium() -> str | None:
 
 
 @contextmanager
-def open_frontend(server: Server, width: int = 1600, height: int = 900) -> Iterator[Page]:
-    server.post("/settings", SETTINGS)
+def open_frontend(server: Server, width: int = 1440, height: int = 900, nodes_2: bool = False) -> Iterator[Page]:
+    server.post("/settings", SETTINGS | {"Comfy.VueNodes.Enabled": nodes_2})
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=["--disable-gpu"])
         page = browser.new_page(viewport={"width": width, "height": height})

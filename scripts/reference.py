@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -14,7 +15,19 @@ RECORD = ROOT / "tests/frozen/nodes.json"
 WIDGETS = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 # These lists follow the machine's files.
 LISTINGS = ("model", "lora", "file")
-ORDER = ("EncoderLoader", "TransformerLoader", "VAELoader", "LoRA", "Encode", "Sampler", "Reference", "Size", "Crop")
+ORDER = (
+    "EncoderLoader",
+    "TransformerLoader",
+    "VAELoader",
+    "LoRA",
+    "Encode",
+    "Sampler",
+    "Save",
+    "Schedule",
+    "Reference",
+    "Size",
+    "Crop",
+)
 
 INTRODUCTION = """# Nodes
 
@@ -40,9 +53,15 @@ They are under **Templates** in ComfyUI, by the name of the pack's folder. `work
 | `masked_edit` | Changes only what is masked |
 | `batch` | Four seeds from one encoding |
 | `second_pass` | A 4 MP draft becomes Picture 1 of a 16 MP edit |
-| `expand_prompt` | A language model writes the long description. Validated, but never run with a language model |
+| `fast_draft` | Three of the six steps at half the side |
+| `picture_to_picture`, `inpaint`, `outpaint`, `upscale_and_refine` | Start from a picture; see
+[sampling](sampling.md) |
+| `edit_a_folder` | One edit for each picture in a folder, saved under its name |
+| `ksampler`, `two_pass_upscale` | Core's KSampler on the pack's models |
+| `small_card` | Comfy-Org's smallest files, with links for ComfyUI's dialog of missing models |
+| `expand_prompt`, `expand_edit` | A language model writes the prompt. Validated, but never run with a language model |
 
-The others are tested with the miniature at small sizes; their prompts have not been tried on the published weights.
+The others are tested with the miniature at small sizes.
 """
 
 NOTES = {
@@ -51,14 +70,20 @@ and are dropped and read again as memory requires.
 
 `model` lists the official checkpoint, folders in the Hub's layout under `models/diffusers`, single files in
 `models/text_encoders`, and the `miniature`. Nothing is downloaded, and nothing stands in for a missing model.""",
-    "H3KilnTransformerLoader": """Single files are listed from `models/diffusion_models`. `auto` never depends on free
+    "H3KilnTransformerLoader": """Single files are listed from `models/diffusion_models` and `models/checkpoints`.
+`auto` never depends on free
 memory, so a seed keeps its picture. A precision that contradicts a quantised file is an error.""",
     "H3KilnVAELoader": "Single files are listed from `models/vae`. The Sampler takes only a VAE from this loader.",
-    "H3KilnEncode": """Connecting a picture opens the next socket. A gap in the sockets, or a `<Picture N>` with no
-such picture, is an error: nothing is renumbered. A new seed does not run this node again.""",
+    "H3KilnEncode": """Connecting a picture opens the next socket. Deleting a link moves the later pictures up, and
+the node warns if the prompt names one of them. A muted picture before another, or a `<Picture N>` with no such
+picture, is an error. A new seed does not run this node again.""",
     "H3KilnSampler": """The canvas is the size rounded to multiples of 32 and raised to `min_canvas`; the result is
 resized to the size asked for. For an edit, set `width` and `height` to 0. For the miniature, use 256x256 and
 `min_canvas` 32.""",
+    "H3KilnSchedule": "The pack's `docs/sampling.md` lists the sigmas and heads of each step count.",
+    "H3KilnToModel": """The weights stay in the pack's cache, shared with the Sampler. Core's Load LoRA works on this
+model. Attention and block patches, ControlNet and model merging are errors that name the patch.""",
+    "H3KilnSave": "`h3-kiln info FILE` prints a picture's record. No file is ever replaced.",
     "H3KilnLoRA": "The dialects and limits are in the pack's `docs/model-files.md`.",
     "H3KilnCluster": """It needs Ray. An address other than empty or `auto` must be listed in `H3_KILN_CLUSTER`. The
 pack's `docs/cluster.md` has the set-up.""",
@@ -167,10 +192,22 @@ def section(name: str, node: dict) -> str:
     return "\n".join([*lines, *(["", NOTES[name]] if name in NOTES else [])]) + "\n"
 
 
+def as_list(table: re.Match[str]) -> str:
+    """A table is wider than the frontend's side panel."""
+    (title, *_), _, *rows = (
+        [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in table[0].splitlines()
+    )
+    items = (
+        f"- {name}: {meaning} ({takes}{''.join(f'; default {each}' for each in default if each)})"
+        for name, takes, *default, meaning in rows
+    )
+    return "\n".join([f"## {title}s", "", *items, ""])
+
+
 def pages(nodes: dict[str, dict]) -> dict[Path, str]:
     sections = {name: f"# {node['display_name']}\n\n{section(name, node)}" for name, node in nodes.items()}
-    manual = INTRODUCTION + "".join(f"\n#{text}" for text in sections.values())
-    return {ROOT / "docs/nodes.md": manual} | {ROOT / f"web/docs/{name}.md": text for name, text in sections.items()}
+    helps = {ROOT / f"web/docs/{name}.md": re.sub(r"(?m)(^\|.*\n)+", as_list, text) for name, text in sections.items()}
+    return {ROOT / "docs/nodes.md": INTRODUCTION + "".join(f"\n#{text}" for text in sections.values())} | helps
 
 
 def main() -> None:

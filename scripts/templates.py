@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from browser import QUEUE, open_frontend
 from install import ROOT, comfyui_for_tests
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 from playwright.sync_api import Page
 from server import Server, link
 from shapes import Scene
@@ -33,36 +33,69 @@ SCENE = (
 )
 OWN_SIZE = {"width": 0, "height": 0}
 
-# Runs in the page. A node is {id, type, title, column, values, links}; room is left for the text that ours show.
-BUILD = """async (nodes) => {
-  const WIDTH = 340, GAP = 50, TOP = 130;
-  const heights = {LoadImage: 330, SaveImage: 440, MarkdownNote: 150, H3KilnEncode: 330, PreviewAny: 220,
-                   StringConcatenate: 380, H3KilnSampler: 420};
-  const room = {H3KilnEncode: 90, H3KilnSampler: 260, H3KilnSize: 45, H3KilnCrop: 45};
+EDIT_INSTRUCTION = (
+    "The picture is called <Picture 1>. Rewrite the request below as one precise instruction for an image editor. Name "
+    "the things to change as they look in the picture, say what they become, and list what must stay as it is. Call "
+    "the picture <Picture 1>. Answer in English, with the instruction alone.\n\nRequest: "
+)
+ENHANCER = "qwen3.5_2b_bf16.safetensors"
+HUB = "https://huggingface.co/Comfy-Org"
+SMALL_SET = {
+    "H3KilnEncoderLoader": "text_encoders/qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors",
+    "H3KilnTransformerLoader": "diffusion_models/minimax_h3_image_pruned_w4a8.safetensors",
+    "H3KilnVAELoader": "vae/minimax_h3_image_vae_fp16.safetensors",
+}
+# For core's dialog of missing models.
+LINKS = {kind: f"{HUB}/MiniMax-H3-Image/resolve/main/{path}" for kind, path in SMALL_SET.items()}
+LINKS["CLIPLoader"] = f"{HUB}/Qwen3.5/resolve/main/text_encoders/{ENHANCER}"
+# A column's group is named for the first of these that it holds.
+GROUPS = {"H3KilnVAELoader": "Models", "H3KilnSampler": "Sample", "KSampler": "Sample", "H3KilnSave": "Result"}
+GROUPS |= {"H3KilnEncode": "Prompt", "CLIPTextEncode": "Prompt", "StringConcatenate": "Your words"}
+
+# Runs in the page. A node is {id, type, title, column, values, links, models}. `room` is for their notes.
+BUILD = """async ([nodes, titles]) => {
+  const WIDTH = 290, GAP = 45, TOP = 250, SCREEN = [1350, 720];
+  const heights = {LoadImage: 290, H3KilnSave: 400, H3KilnEncode: 290, PreviewAny: 170, StringConcatenate: 340,
+                   H3KilnSampler: 470, CLIPTextEncode: 130};
+  const room = {H3KilnEncode: 70, H3KilnSampler: 230, H3KilnSize: 40, H3KilnCrop: 40, H3KilnLoadFromFolder: 60,
+                H3KilnEncoderLoader: 150, H3KilnTransformerLoader: 150, H3KilnVAELoader: 150, KSampler: 200};
   const graph = app.graph, bottoms = {};
   graph.clear();
   graph.id = crypto.randomUUID();  // the frontend remembers widget values by graph and node id
   for (const spec of nodes) {
     const node = LiteGraph.createNode(spec.type, spec.title ?? undefined);
     graph.add(node);
+    if (spec.models.length) node.properties.models = spec.models;
     for (const [name, value] of Object.entries(spec.values)) node.widgets.find((w) => w.name === name).value = value;
     for (const [name, [from, slot]] of Object.entries(spec.links)) {
       if (!graph.getNodeById(from).connect(slot, node, node.findInputSlot(name))) throw Error(`${spec.type}.${name}`);
       await new Promise(requestAnimationFrame);
     }
   }
+  const right = titles.length * (WIDTH + GAP) - GAP;
   for (const spec of nodes) {
     const node = graph.getNodeById(spec.id), top = bottoms[spec.column] ?? TOP;
+    node.widgets = node.widgets?.filter((widget) => widget.name !== "h3_kiln_notes");
+    if (spec.type === "MarkdownNote") {
+      node.pos = [0, 30];
+      node.setSize([right, 120]);
+      continue;
+    }
     const height = Math.max(node.computeSize()[1], heights[spec.type] ?? 0);
-    node.pos = [100 + spec.column * (WIDTH + GAP), top];
-    node.setSize([spec.type === "SaveImage" ? 400 : WIDTH, height]);
+    node.pos = [spec.column * (WIDTH + GAP), top];
+    node.setSize([WIDTH, height]);
     bottoms[spec.column] = top + height + GAP + (room[spec.type] ?? 0);
   }
+  const bottom = Math.max(...Object.values(bottoms)) - 30;
+  titles.forEach((title, column) => {
+    const group = new LiteGraph.LGraphGroup(title);
+    graph.add(group);
+    group.pos = [column * (WIDTH + GAP) - 12, TOP - 80];
+    group.size = [WIDTH + 24, bottom - TOP + 80];
+  });
   const {workflow, output} = await app.graphToPrompt();
-  const right = 520 + Math.max(...nodes.map((spec) => spec.column)) * (WIDTH + GAP);
-  const scale = Math.min(1, 1580 / right, 820 / Math.max(...Object.values(bottoms)));
-  const offset = [Math.round(90 / scale) - 100, Math.round(150 / scale) - TOP];
-  workflow.extra = {ds: {scale: Math.round(scale * 100) / 100, offset}};
+  const scale = Math.floor(100 * Math.min(1, SCREEN[0] / (right + 24), SCREEN[1] / bottom)) / 100;
+  workflow.extra = {ds: {scale, offset: [Math.round(75 / scale) + 12, Math.round(110 / scale)]}};
   delete workflow.id;
   return {workflow, output};
 }"""
@@ -70,7 +103,13 @@ BUILD = """async (nodes) => {
 
 @dataclass
 class Graph:
+    seed: int  # each template has its own: editing a picture with the seed that made it is reported to spoil it
     nodes: list[dict] = field(default_factory=list)
+
+    def titles(self) -> list[str]:
+        columns = range(1 + max(node["column"] for node in self.nodes))
+        kinds = [{node["type"] for node in self.nodes if node["column"] == column} for column in columns]
+        return [next((title for kind, title in GROUPS.items() if kind in own), "Input") for own in kinds]
 
     def add(self, kind: str, column: int, title: str | None = None, **inputs: object) -> tuple[int, int]:
         """Adds a node at the foot of a column and returns its first output. A tuple among `inputs` is a link."""
@@ -78,13 +117,15 @@ class Graph:
         links = {key: value for key, value in named.items() if isinstance(value, tuple)}
         values = {key: value for key, value in named.items() if key not in links}
         node = {"id": len(self.nodes) + 1, "type": kind, "title": title, "column": column}
-        self.nodes.append(node | {"values": values, "links": links})
+        urls = [LINKS[kind]] if kind in LINKS and values.get("model") != "miniature" else []
+        models = [{"name": url.split("/")[-1], "url": url, "directory": url.split("/")[-2]} for url in urls]
+        self.nodes.append(node | {"values": values, "links": links, "models": models})
         return len(self.nodes), 0
 
-    def load(self, note: str, model: str = OFFICIAL) -> None:
-        self.encoder = self.add("H3KilnEncoderLoader", 0, model=model)
-        self.transformer = self.add("H3KilnTransformerLoader", 0, model=model)
-        self.vae = self.add("H3KilnVAELoader", 0, model=model)
+    def load(self, note: str, model: str | None = OFFICIAL) -> None:
+        self.encoder, self.transformer, self.vae = (
+            self.add(kind, 0, model=model or Path(file).name) for kind, file in SMALL_SET.items()
+        )
         self.add("MarkdownNote", 0, "Read me", text=note)
 
     def picture(self, column: int, title: str) -> tuple[int, int]:
@@ -96,15 +137,15 @@ class Graph:
     def sample(self, column: int, conditioning: tuple[int, int], **inputs: object) -> tuple[int, int]:
         models = {"transformer": self.transformer, "vae": self.vae, "conditioning": conditioning}
         return self.add(
-            "H3KilnSampler", column, **models, **{"seed": 1, "control_after_generate": "randomize"} | inputs
+            "H3KilnSampler", column, **models, **{"seed": self.seed, "control_after_generate": "randomize"} | inputs
         )
 
     def size(self, column: int, **inputs: object) -> dict[str, tuple[int, int]]:
         node, _ = self.add("H3KilnSize", column, **inputs)
         return {"width": (node, 0), "height": (node, 1)}
 
-    def save(self, column: int, images: tuple[int, int]) -> None:
-        self.add("SaveImage", column, images=images, filename_prefix="h3-kiln")
+    def save(self, column: int, images: tuple[int, int], **inputs: object) -> None:
+        self.add("H3KilnSave", column, images=images, **{"filename_prefix": "h3-kiln"} | inputs)
 
 
 def miniature_demo(g: Graph) -> None:
@@ -121,7 +162,7 @@ def miniature_demo(g: Graph) -> None:
 def text_to_image(g: Graph) -> None:
     g.load(
         "Describe the whole picture: subject, setting, light, viewpoint, and any lettering in quotes.\n\nThe model is "
-        "made for about 4 to 20 megapixels. There are no steps, guidance or negative prompt to set.\n\nIf the texture "
+        "made for about 4 to 20 megapixels. It needs no guidance or negative prompt.\n\nIf the texture "
         "looks harsh, turn on `soft_start`."
     )
     conditioning = g.encode(1, SCENE)
@@ -174,31 +215,151 @@ def batch(g: Graph) -> None:
 
 def second_pass(g: Graph) -> None:
     g.load(
-        "A 4 megapixel draft becomes `<Picture 1>` of a 16 megapixel edit. Mute the last **Save Image** (Ctrl+M) until "
+        "A 4 megapixel draft becomes `<Picture 1>` of a 16 megapixel edit. Mute the lower **Save Image** (Ctrl+M) "
+        "until "
         "you like the draft.\n\nKeep the two seeds different: reusing one is reported to over-sharpen similar models."
     )
     conditioning = g.encode(1, SCENE)
     draft = g.sample(2, conditioning, control_after_generate="fixed", **g.size(1, ratio="4:3"))
-    g.save(2, draft)
+    g.save(5, draft)
     prompt = "Redraw <Picture 1> with finer, natural detail. Keep its composition, colours and lettering as they are."
     conditioning = g.encode(3, prompt, image_1=draft)
     size = g.size(3, ratio="source", megapixels=16, image=draft)
-    g.save(5, g.sample(4, conditioning, seed=1000, control_after_generate="fixed", **size))
+    g.save(5, g.sample(4, conditioning, seed=g.seed + 500, control_after_generate="fixed", **size))
+
+
+def enhance(g: Graph, note: str, instruction: str, words: str, sees: bool = False) -> tuple[int, int]:
+    g.load(
+        f"{note}\n\nIt needs [`{ENHANCER}`]({LINKS['CLIPLoader']}) (4.5 GB) in `models/text_encoders`, or another "
+        "model that **Generate Text** can run."
+    )
+    clip = g.add("CLIPLoader", 1, "Language model", clip_name=ENHANCER)
+    request = g.add("StringConcatenate", 1, "Instruction, then your words", string_a=instruction, string_b=words)
+    seen = {"image": g.picture(1, "Picture 1")} if sees else {}
+    prompt = g.add("TextGenerate", 2, clip=clip, prompt=request, **seen)
+    g.add("PreviewAny", 2, "Expanded prompt", source=prompt)
+    return g.encode(3, prompt, **{"image_1": seen["image"]} if seen else {})
 
 
 def expand_prompt(g: Graph) -> None:
+    note = "H3-Image does best with long, complete descriptions. Here a language model writes one from your idea."
+    g.save(5, g.sample(4, enhance(g, note, INSTRUCTION, "a potter's workshop at dawn"), **g.size(3)))
+
+
+def expand_edit(g: Graph) -> None:
+    note = "A language model looks at your picture, and turns your request into a precise instruction."
+    g.save(5, g.sample(4, enhance(g, note, EDIT_INSTRUCTION, "make it winter", sees=True), **OWN_SIZE))
+
+
+def small_card(g: Graph) -> None:
     g.load(
-        "H3-Image does best with long, complete descriptions. Here a language model writes one from your idea.\n\nIt "
-        "needs a model that **Generate Text** can run, in `models/text_encoders`: for example `qwen3.5_2b_bf16` from "
-        "`Comfy-Org/Qwen3.5`."
+        "Comfy-Org's smallest files, 29 GB in all, for a card of 12 or 16 GB. What does not fit is streamed from RAM."
+        "\n\nThey are quantised, so a seed gives another picture than the official checkpoint's.",
+        None,
     )
-    clip = g.add("CLIPLoader", 1, "Language model", clip_name="qwen3.5_2b_bf16.safetensors")
-    idea = "a potter's workshop at dawn"
-    request = g.add("StringConcatenate", 1, "Instruction, then your idea", string_a=INSTRUCTION, string_b=idea)
-    prompt = g.add("TextGenerate", 2, clip=clip, prompt=request)
-    g.add("PreviewAny", 2, "Expanded prompt", source=prompt)
-    conditioning = g.encode(3, prompt)
-    g.save(5, g.sample(4, conditioning, **g.size(3)))
+    g.save(3, g.sample(2, g.encode(1, SCENE), **g.size(1)))
+
+
+def fast_draft(g: Graph) -> None:
+    g.load(
+        "The first three steps run at half the side, for about 0.6 of the work. It is lossy, and the same seed "
+        "composes differently.\n\nIf the picture shows specks, connect **H3 Kiln Upscaler Loader** to the Schedule."
+    )
+    conditioning, schedule = g.encode(1, SCENE), g.add("H3KilnSchedule", 1, draft_steps=3)
+    g.save(3, g.sample(2, conditioning, schedule=schedule, **g.size(1)))
+
+
+def picture_to_picture(g: Graph) -> None:
+    g.load(
+        "The picture is the **start**: it gets noise, and the last steps redraw it. Describe the whole result.\n\n"
+        "`denoise` 0.3 keeps most of it, and 0.7 keeps little but the layout."
+    )
+    start = g.picture(1, "Start")
+    g.save(
+        3,
+        g.sample(
+            2, g.encode(1, "A watercolour on rough paper, in soft daylight."), start=start, denoise=0.5, **OWN_SIZE
+        ),
+    )
+
+
+def inpaint(g: Graph) -> None:
+    g.load(
+        "**Paint a mask first:** right-click the picture, then *Open in Mask Editor*. Describe the whole picture as it "
+        "should be.\n\nThe masked area is drawn to join its surroundings. The rest comes back exactly."
+    )
+    source, _ = g.picture(1, "Start and mask")
+    conditioning = g.encode(1, "The same scene, with a polished brass teapot in the middle.")
+    g.save(3, g.sample(2, conditioning, start=(source, 0), mask=(source, 1), **OWN_SIZE))
+
+
+def outpaint(g: Graph) -> None:
+    g.load(
+        "Set how many pixels to add on each side, and describe the whole wider picture.\n\nThe original comes back "
+        "exactly, but for its feathered edge."
+    )
+    padded, _ = g.add("ImagePadForOutpaint", 1, image=g.picture(1, "Start"), left=256, right=256, feathering=24)
+    conditioning = g.encode(2, "A wide view of the same scene, continuing naturally on both sides.")
+    g.save(4, g.sample(3, conditioning, start=(padded, 0), mask=(padded, 1), **OWN_SIZE))
+
+
+def upscale_and_refine(g: Graph) -> None:
+    g.load(
+        "The picture is enlarged, and the last two steps redraw its fine detail. Describe what it shows.\n\nA canvas "
+        "is "
+        "at most 24 MP. Others report that `lcm` leaves less speckle here than `euler`."
+    )
+    larger = g.add("ImageScaleBy", 1, image=g.picture(1, "Picture"), upscale_method="lanczos", scale_by=2)
+    conditioning, schedule = (
+        g.encode(2, "A sharp, finely detailed photograph."),
+        g.add("H3KilnSchedule", 2, method="lcm"),
+    )
+    g.save(4, g.sample(3, conditioning, start=larger, denoise=0.33, schedule=schedule, **OWN_SIZE))
+
+
+def core_sampler(g: Graph, note: str) -> Callable[..., tuple[int, int]]:
+    g.load(note)
+    model, clip = g.add("H3KilnToModel", 1, transformer=g.transformer), g.add("H3KilnToClip", 1, encoder=g.encoder)
+    positive, negative = (
+        g.add("CLIPTextEncode", 1, title, clip=clip, text=text)
+        for title, text in (("Prompt", SCENE), ("Unused at cfg 1", ""))
+    )
+
+    def sample(column: int, latent: tuple[int, int], **inputs: object) -> tuple[int, int]:
+        settings = {"seed": g.seed, "steps": 6, "cfg": 1, "sampler_name": "euler", "scheduler": "simple"} | inputs
+        samples = g.add(
+            "KSampler", column, model=model, positive=positive, negative=negative, latent_image=latent, **settings
+        )
+        return g.add("VAEDecode", column, samples=samples, vae=g.vae)
+
+    return sample
+
+
+def ksampler(g: Graph) -> None:
+    note = "Core's nodes on the pack's models. 6 steps, `euler`, `simple` and cfg 1 give the Sampler's picture."
+    note += "\n\nPut core's **Load LoRA** after **To Model**."
+    g.save(3, core_sampler(g, note)(2, g.add("EmptyLatentImage", 2, width=2048, height=2048)))
+
+
+def two_pass_upscale(g: Graph) -> None:
+    note = "A 4 MP picture is enlarged to 16 MP, and a second KSampler redraws its detail in the last two steps."
+    note += "\n\nAny of core's upscalers can take the place of **Upscale Image By**."
+    sample = core_sampler(g, note)
+    first = sample(2, g.add("EmptyLatentImage", 2, width=2048, height=2048))
+    larger = g.add("ImageScaleBy", 3, image=first, upscale_method="lanczos", scale_by=2)
+    g.save(4, sample(3, g.add("VAEEncode", 3, pixels=larger, vae=g.vae), seed=g.seed + 500, steps=2, denoise=0.33))
+
+
+def edit_a_folder(g: Graph) -> None:
+    g.load(
+        "Put the pictures in `input/photos`. Set the count beside **Run** to their number, and `number` to 1.\n\nEach "
+        "result keeps its picture's name, in `output/edited`. No file is replaced."
+    )
+    source, _ = g.add("H3KilnLoadFromFolder", 1)
+    conditioning = g.encode(
+        1, "Put the product in <Picture 1> on a plain white background, with a soft shadow.", image_1=(source, 0)
+    )
+    g.save(3, g.sample(2, conditioning, **OWN_SIZE), name=(source, 1), filename_prefix="edited/picture")
 
 
 def tile(shape: str, colour: str, ground: str, side: int = 150) -> Image.Image:
@@ -244,6 +405,27 @@ def thumbnails() -> dict[Callable[[Graph], None], Image.Image]:
         batch: thumbnail("one prompt", [tile(shape, "white", "red", 90) for shape in ("circle", "square", "triangle")]),
         second_pass: thumbnail([tile("square", "green", "white", 100)], [tile("square", "green", "white", 200)]),
         expand_prompt: thumbnail("idea", "long\nprompt", [tile("circle", "white", "green", 120)]),
+        expand_edit: thumbnail(
+            [tile("circle", "red", "blue", 120)], "precise\nrequest", [tile("circle", "white", "blue", 120)]
+        ),
+        small_card: thumbnail("12 or 16 GB", [tile("square", "red", "white")]),
+        fast_draft: thumbnail(
+            [tile("triangle", "yellow", "green", 12).resize((90, 90), 0)], [tile("triangle", "yellow", "green", 180)]
+        ),
+        picture_to_picture: thumbnail([circle.filter(ImageFilter.GaussianBlur(10))], [circle]),
+        inpaint: thumbnail([masked], [half]),
+        outpaint: thumbnail(
+            [circle.crop((25, 25, 125, 125))], [ImageOps.expand(circle, (35, 0), circle.getpixel((0, 0)))]
+        ),
+        upscale_and_refine: thumbnail([tile("triangle", "white", "red", 80)], [tile("triangle", "white", "red", 200)]),
+        ksampler: thumbnail("KSampler", [tile("square", "blue", "yellow")]),
+        two_pass_upscale: thumbnail(
+            "KSampler", [tile("square", "blue", "yellow", 70)], [tile("square", "blue", "yellow", 140)]
+        ),
+        edit_a_folder: thumbnail(
+            three,
+            [tile(*each, "white", 90) for each in (("circle", "red"), ("triangle", "black"), ("square", "yellow"))],
+        ),
     }
 
 
@@ -255,7 +437,7 @@ def screenshot(page: Page) -> None:
     page.get_by_text("Job completed").wait_for()
     page.get_by_text("Job completed").wait_for(state="hidden")
     (ROOT / "docs/images").mkdir(exist_ok=True)
-    page.screenshot(path=ROOT / "docs/images/graph.png", clip={"x": 64, "y": 96, "width": 1536, "height": 600})
+    page.screenshot(path=ROOT / "docs/images/graph.png", clip={"x": 60, "y": 96, "width": 1100, "height": 740})
 
 
 def main() -> None:
@@ -266,11 +448,11 @@ def main() -> None:
         link(base / "custom_nodes/h3-kiln", ROOT)
         with (
             Server(comfyui_for_tests(), base, ["--cpu", "--preview-method=auto"]) as server,
-            open_frontend(server) as page,
+            open_frontend(server, 1440, 900) as page,
         ):
-            for describe, picture in thumbnails().items():
-                describe(graph := Graph())
-                saved = page.evaluate(BUILD, json.loads(json.dumps(graph.nodes)))
+            for number, (describe, picture) in enumerate(thumbnails().items()):
+                describe(graph := Graph(seed=1 + 1000 * number))
+                saved = page.evaluate(BUILD, json.loads(json.dumps([graph.nodes, graph.titles()])))
                 (folder / f"{describe.__name__}.json").write_text(json.dumps(saved["workflow"], indent=1) + "\n")
                 (folder / f"api/{describe.__name__}.json").write_text(json.dumps(saved["output"], indent=1) + "\n")
                 picture.save(folder / f"{describe.__name__}.jpg", quality=88)

@@ -18,7 +18,7 @@ COMMANDS = {
     "download": "fetch the weights",
     "export": "write the truncated nf4 encoder as one file",
     "info": "print how a picture was made",
-    "bench": "check and time the kernels, with no weights",
+    "bench": "check and time the kernels with no weights, or time whole pictures",
 }
 
 

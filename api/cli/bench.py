@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from . import options
+
 # Text rows, then the picture's and each reference's side in rows of 32 pixels.
 CASES = {"1mp": (200, 32), "4mp": (200, 64), "16mp": (200, 128), "edit": (1226, 64, 64), "quick": (40, 16)}
 PRECISIONS = ("bf16", "int8", "fp8", "nvfp4", "w4a8")
@@ -26,6 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", type=_count, help="blocks to run (default: on CUDA up to 4, as memory allows; else 1)")
     add("--rounds", type=_count, default=3, help="timed runs of each, of which the best counts (default: 3)")
     add("--comfyui", type=Path, help="ComfyUI's folder, to time its own block too (default: COMFYUI_PATH, or our host)")
+    add(
+        "--picture",
+        nargs="?",
+        const="2048x2048",
+        metavar="WxH",
+        help="time whole pictures on installed weights instead",
+    )
+    options.add_models(parser)
     add("--json", type=Path, metavar="FILE", help="write the JSON here instead of printing it")
 
 
@@ -57,6 +67,24 @@ def render(report: dict[str, Any]) -> str:
     return "\n\n".join([*parts, *report["notes"]])
 
 
+def _pictures(args: argparse.Namespace, device: Any) -> int:
+    from ...memory.kernel_cache import device_name
+    from ..diagnostics import pictures
+
+    cases = pictures.measure(options.models(args), device, args.picture, args.rounds, _say)
+    stages = list(dict.fromkeys(stage for seconds in reversed(cases.values()) for stage in seconds))
+    rows = [[case, *(f"{seconds.get(stage, 0):.2f}" for stage in stages)] for case, seconds in cases.items()]
+    print(f"Seconds on {device_name(device)} at {args.picture}\n{_table([['', *stages], *rows])}\n\n{pictures.PEERS}")
+    if args.json:
+        report = {"format": 1, "device": device_name(device), "size": args.picture, "pictures": cases}
+        args.json.write_text(json.dumps(report, indent=1) + "\n")
+    return 0
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 def run(args: argparse.Namespace) -> int:
     """0, or 1 if a block that ran gave a wrong result."""
     from ... import libraries
@@ -69,6 +97,10 @@ def run(args: argparse.Namespace) -> int:
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
         raise KilnError(f"{args.json} cannot be written. Give --json a file in a folder that exists.")
     device = find_device(args.device)
+    if args.picture:
+        return _pictures(args, device)
+    if given := options.models(args):
+        raise KilnError(f"Blocks are timed on random weights, so {min(given)} has no effect. Add --picture.")
     names = args.cases or (["4mp", "16mp", "edit"] if device.type == "cuda" else ["1mp"])
     report = benchmark.measure(
         device,
@@ -77,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
         args.layers,
         args.rounds,
         args.comfyui,
-        say=lambda text: print(text, file=sys.stderr, flush=True),
+        _say,
     )
     print(render(report))
     if args.json:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...errors import KilnError
 from ...pipeline.pictures.outputs import FORMATS, QUALITY
-from ...pipeline.request import random_seed
+from ...pipeline.request import Request, random_seed
 from ..fields import FIELDS, SETTINGS
 from ..lists.batch import Batch
 from ..lists.folders import pictures_in
@@ -15,6 +15,17 @@ from ..lists.names import Pattern
 from ..lists.prompt_file import MAX_BYTES, Line, read_prompts
 from ..lists.tasks import Output, Tasks
 from . import options
+
+
+def _add_setting(parser: argparse.ArgumentParser, name: str) -> None:
+    """`Request` checks the value, so that a flag and a prompt file's field give the same message."""
+    schema, flag = Request.described()[name], f"--{name.replace('_', '-')}"
+    default = {"seed": "random", "width": "as --size", "height": "as --size"}.get(name, schema["default"])
+    text = schema["description"].replace("%", "%%")
+    if schema["type"] == "boolean":
+        parser.add_argument(flag, action="store_true", default=None, help=text)
+    else:
+        parser.add_argument(flag, metavar="|".join(schema.get("enum", "N")), help=f"{text} Default: {default}.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", metavar="WxH", help="default: that of Picture 1, or 2048x2048")
     add("--count", "-n", dest="n", type=int, help="pictures for each prompt, from seed, seed + 1, ... (default: 1)")
     for name in SETTINGS:
-        options.add_setting(parser, name)
+        _add_setting(parser, name)
     add("--server", metavar="URL", help="queue on this running ComfyUI, and load nothing here")
     options.add_models(parser)
     options.add_hardware(parser)

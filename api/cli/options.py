@@ -9,19 +9,6 @@ from ...loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS
 from ..models import SETTINGS, parse_lora
 
 
-def add_setting(parser: argparse.ArgumentParser, name: str) -> None:
-    """`Request` checks the value, so that a flag and a prompt file's field give the same message."""
-    from ...pipeline.request import Request
-
-    schema, flag = Request.described()[name], f"--{name.replace('_', '-')}"
-    default = {"seed": "random", "width": "as --size", "height": "as --size"}.get(name, schema["default"])
-    text = schema["description"].replace("%", "%%")
-    if schema["type"] == "boolean":
-        parser.add_argument(flag, action="store_true", default=None, help=text)
-    else:
-        parser.add_argument(flag, metavar="|".join(schema.get("enum", "N")), help=f"{text} Default: {default}.")
-
-
 def add_models(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models").add_argument
     add("--model", help=f"a path, or a name such as {MINIATURE} (default: H3_KILN_MODEL, or {OFFICIAL})")

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--size", metavar="WxH", help="for requests that give none and have no picture (default: 2048x2048)")
     for name in DEFAULTS[1:]:
-        options.add_setting(parser, name)
+        add(f"--{name.replace('_', '-')}", help="for requests that do not give it; see generate --help")
     options.add_models(parser)
     options.add_hardware(parser)
 

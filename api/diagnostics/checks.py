@@ -155,7 +155,7 @@ def check_cache() -> Findings:
 
 def check_models(wanted: Mapping[str, Any]) -> Findings:
     """Whole means that every tensor is there, with its shape and all its bytes. Only `download` checks sums."""
-    from ...loaders.single_file.open import holds
+    from ...loaders.single_file.parts import holds
     from ...memory.budget import gigabytes
 
     places, chosen = model_folders(), Models.choose(**wanted)

@@ -112,13 +112,17 @@ class Batch:
                 yield wanted
         self._more = False
 
+    def _mark(self, task: Task) -> dict[str, str]:
+        """For the record of a picture whose name does not hold it."""
+        return {"mark": task.mark} if self.output.pattern else {}
+
     def _encode(self, task: Task, models: Models, result: Result) -> bytes:
-        labels = texts(models, by_file_name(task.request), result.provenance[0] | {"mark": task.mark})
+        labels = texts(models, by_file_name(task.request), result.provenance[0] | self._mark(task))
         return outputs.encode(result.images[0], self.output.format, self.output.quality, labels)
 
     def _convert(self, task: Task, file: bytes) -> bytes:
         labels = outputs.texts_of(io.BytesIO(file))
-        labels[outputs.RECORD] = json.dumps(json.loads(labels[outputs.RECORD]) | {"mark": task.mark})
+        labels[outputs.RECORD] = json.dumps(json.loads(labels[outputs.RECORD]) | self._mark(task))
         if self.output.format == "png":
             return png.with_text(file, labels)
         return outputs.encode(Image.open(io.BytesIO(file)), self.output.format, self.output.quality, labels)

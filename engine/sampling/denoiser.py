@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
@@ -32,9 +33,11 @@ class Transformer:
     adapt: Callable[[str, Block], Branches] = lambda name, block: {}  # the adapters' branches for that unit
     runner: Callable[..., BlockRunner] | None = None  # in place of the usual one; it gets `kernels` and `layout`
 
-    def runner_for(self, layout: Layout, progress: float) -> BlockRunner:
+    def kernels_at(self, layout: Layout, progress: float) -> KernelSet | None:
         """For a step that far through the schedule."""
-        kernels = self.kernels and self.kernels.at(layout.rows, layout.target_start, progress)
+        return self.kernels and self.kernels.at(layout.rows, layout.target_start, progress)
+
+    def runner_for(self, layout: Layout, kernels: KernelSet | None) -> BlockRunner:
         if self.runner:
             return self.runner(kernels=kernels, layout=layout)
         return FastBlocks(self.config, layout, kernels) if kernels else StockBlocks(self.config, layout)
@@ -55,6 +58,7 @@ class _Sequence:
 
     layout: Layout
     text: Tensor
+    runners: Callable[[KernelSet | None], BlockRunner]
 
 
 class Denoiser:
@@ -80,8 +84,9 @@ class Denoiser:
             tags, text = torch.cat([segment.tags for segment in group]), None
             for canvas in canvases:
                 layout = lay_out(model.config, tags, references, canvas, model.device)
-                text = self._refined(group, model.runner_for(layout, 0)) if text is None else text
-                self._sequences[group, canvas] = _Sequence(layout, text)
+                runners = functools.cache(functools.partial(model.runner_for, layout))
+                text = self._refined(group, runners(model.kernels_at(layout, 0))) if text is None else text
+                self._sequences[group, canvas] = _Sequence(layout, text, runners)
         self._calls = pictures * len(schedule.steps)
         self._blocks: Generator[Block, None, None] | None = None
 
@@ -116,7 +121,9 @@ class Denoiser:
         grid, edit, (height, width) = self._schedule.grid, bool(references), x.shape[2:]
         sequence = self._sequences[self._read[grid.interval(sigma)], (height, width)]
         head, steps = self._head(sigma, next_sigma), self._schedule.steps
-        runner = model.runner_for(sequence.layout, sum(start > sigma for start, _ in steps) / len(steps))
+        runner = sequence.runners(
+            model.kernels_at(sequence.layout, sum(start > sigma for start, _ in steps) / len(steps))
+        )
         exact = sigma in grid.sigmas[:-1]
         modulations, (shift, scale) = (
             model.tables.at(grid.interval(sigma), edit) if exact else model.tables.between(1 - sigma, edit)

@@ -16,7 +16,7 @@ _PICTURE = re.compile(r"< ?picture ?(\d{1,9}) ?>", re.IGNORECASE)
 
 # Other programs' prompt syntax, and what to do instead. A weight follows no digit, so that 10:30 and 16:9 pass.
 _FOREIGN = {
-    r"\([^()]{0,200}[^\d\s(:]:(?:-?\d(?:\.\d+)?|\.\d+| [01]\.\d)\)": "This model has no weights: say it in words",
+    r"\([^(]{0,200}[^\d\s(:]:(?:-?\d(?:\.\d+)?|\.\d+| [01]\.\d)\)": "This model has no weights: say it in words",
     r"<(?:lora|lyco|hypernet):[^<>]{1,200}>": "To use a LoRA, add it with the LoRA node or --lora",
     r"\bembedding:[\w./\\-]{1,200}": "This model has no embeddings: describe what it stands for",
     r"(?!(?-i:<Picture \d+>))< ?(?:picture|image|img|photo)[ _]?\d{1,9} ?>": "To name a picture, write <Picture 1>",

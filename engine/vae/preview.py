@@ -10,18 +10,27 @@ from PIL import Image
 from ..devices import Pacer
 from ..sampling.solvers import Denoise, estimate
 
+Convert = Callable[[torch.Tensor], torch.Tensor]
+CHART_SIDE, PATCHES = 448, 7
+
 
 @dataclass(frozen=True)
 class Previewer:
     weight: torch.Tensor  # [channels + 1, 3]; the last row is the bias
 
     @staticmethod
-    def fit(decode: Callable[[torch.Tensor], torch.Tensor], channels: int) -> torch.Tensor:
-        """The weight: the linear map nearest to this VAE, from one decoded tile of 8x8 flat patches."""
-        codes = torch.randn(1, channels, 8, 8, generator=torch.Generator().manual_seed(0)) / 2
-        pixels = decode(F.interpolate(codes, scale_factor=2)).permute(2, 0, 1).float()
-        inputs = F.pad(codes[0].flatten(1).T, (0, 1), value=1.0)
-        return torch.linalg.pinv(inputs) @ F.adaptive_avg_pool2d(pixels, 8).flatten(1).T
+    def fit(encode: Convert, decode: Convert) -> torch.Tensor:
+        """The weight: the linear map from this VAE's latents to colours, fitted on a colour chart.
+
+        The chart goes through the VAE twice, which leaves latents such as it really makes. Others give a tint.
+        """
+        colours = torch.rand(1, 3, PATCHES, PATCHES, generator=torch.Generator().manual_seed(0))
+        chart = F.interpolate(colours.mul_(3).sub_(1).clamp_(0.05, 0.95).mul_(255), size=CHART_SIDE)
+        latent = encode(decode(encode(chart[0].permute(1, 2, 0).byte().contiguous())))
+        pixels = F.adaptive_avg_pool2d(decode(latent).permute(2, 0, 1).float(), latent.shape[2:]).flatten(1).T
+        inputs = F.pad(latent[0].flatten(1).T, (0, 1), value=1.0)
+        ridge = 1e-3 * len(inputs) * torch.eye(inputs.shape[1])
+        return torch.linalg.pinv(inputs.T @ inputs + ridge) @ inputs.T @ pixels
 
     def watching(self, denoise: Denoise, pacer: Pacer, show: Callable[[Image.Image], None]) -> Denoise:
         """The same denoiser, which also shows each step's estimate of the picture."""

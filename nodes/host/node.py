@@ -32,10 +32,25 @@ def watch() -> Watch:
 
 class Node(io.ComfyNode):
     def __init_subclass__(cls) -> None:
-        for name in ("execute", "check_lazy_status"):
+        wrappers: dict[str, Any] = {
+            "define_schema": _searchable,
+            "execute": _recording,
+            "check_lazy_status": _recording,
+        }
+        for name, wrap in wrappers.items():
             own: Any = vars(cls).get(name)
             if own and not hasattr(own.__func__, "__wrapped__"):  # ComfyUI clones a node's class for each run
-                setattr(cls, name, classmethod(_recording(own.__func__)))
+                setattr(cls, name, classmethod(wrap(own.__func__)))
+
+
+def _searchable(define: Callable[[type], io.Schema]) -> Callable[[type], io.Schema]:
+    @functools.wraps(define)
+    def defined(node: type) -> io.Schema:
+        schema = define(node)
+        schema.search_aliases = [schema.display_name.replace("H3 Kiln", "MiniMax H3 Image")]
+        return schema
+
+    return defined
 
 
 def check_names(node: Any, inputs: dict[str, Any]) -> None:

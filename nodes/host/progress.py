@@ -70,20 +70,21 @@ class NodeProgress(Progress):
     def _show(self) -> None:
         self._send("\n".join([f"{self._stage[:1].upper()}{self._stage[1:]}...", *self.lines]))
 
-    @staticmethod
-    def _send(text: str) -> None:
+    def _send(self, text: str) -> None:
         if context := get_executing_context():
-            server = PromptServer.instance
-            server.send_sync("h3-kiln.progress", {"node": context.node_id, "text": text}, server.client_id)
+            server, note = (
+                PromptServer.instance,
+                {"node": context.node_id, "prompt_id": context.prompt_id, "text": text},
+            )
+            server.send_sync("h3-kiln.progress", note, server.client_id)
 
 
 class CoreNodeProgress(NodeProgress):
-    """For work inside one of core's nodes, whose result cannot carry our text."""
+    """For work inside one of core's nodes, whose result cannot carry our text. It shows warnings, and no stages."""
 
     def warn(self, text: str) -> None:
         super().warn(text)
-        if context := get_executing_context():
-            PromptServer.instance.send_progress_text("\n".join(self.lines), context.node_id)
+        self._send("\n".join(self.lines))
 
     def _show(self) -> None:
         pass

@@ -9,14 +9,11 @@ from typing import Any
 
 import execution
 import folder_paths
-from aiohttp import web
 from server import PromptServer
 
-from ...api.convert import convert
 from ...api.graph import graph
-from ...api.http.body import parse_object
 from ...api.http.errors import ApiError, client_left
-from ...api.http.service import Finished, Preview, Service
+from ...api.http.service import Finished, Preview
 from ...api.models import Models
 from ...errors import KilnError
 from ...memory.weight_cache import CACHE
@@ -25,7 +22,6 @@ from ...pipeline.status import status
 from . import folders, model_management, workers
 from .node import WATCHES, Watch
 
-PREFIX = "/h3-kiln"
 POLL_SECONDS = 0.02
 
 
@@ -146,17 +142,3 @@ def _failure(entry: Mapping[str, Any], error: KilnError | None, models: Models) 
         message = f"{detail['node_type']} failed with {detail['exception_type']}: {detail['exception_message']}"
         return ApiError(500, "internal_error", message.strip())
     return ApiError(409, "cancelled", "The job was cancelled in ComfyUI. Send the request again if you still want it.")
-
-
-async def _convert(request: web.Request) -> web.Response:
-    try:
-        workflow, notes = convert(parse_object(await request.read(), "The workflow"))
-    except KilnError as error:
-        return ApiError.of(error).response()
-    return web.json_response({"workflow": workflow, "notes": notes})
-
-
-def add_routes() -> None:
-    PromptServer.instance.routes.post(f"{PREFIX}/convert")(_convert)
-    for route in Service(QueueBackend(), PREFIX).routes():
-        PromptServer.instance.routes.route(route.method, route.path)(route.handler)

@@ -83,3 +83,12 @@ def test_it_keeps_to_the_memory_budget(monkeypatch):
     monkeypatch.setenv("H3_KILN_MEMORY_GB", "0.001")
     with pytest.raises(NoRoomError, match="fewer --layers"):
         run()
+
+
+def test_whole_pictures_are_timed_by_stage_beside_the_peers(sharded, tmp_path, capsys):
+    assert run("--picture", "128x128", "--model", sharded, "--json", tmp_path / "p.json") == 0
+    cases = json.loads((tmp_path / "p.json").read_text())["pictures"]
+    assert list(cases) == ["plain", "3 drafts", "LoRA", "edit"] and "encoding pictures" in cases["edit"]
+    for seconds in cases.values():
+        assert seconds["whole"] > sum(seconds[stage] for stage in ("encoding", "sampling", "decoding", "PNG")) > 0
+    assert "Other people's published times" in capsys.readouterr().out

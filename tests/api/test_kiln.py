@@ -85,7 +85,7 @@ def test_precisions_and_loras_reach_the_engine(sharded, tmp_path):
     [
         ({"model": "absent"}, "Found here: .*miniature"),
         ({"model": "/no/such/folder"}, "does not exist"),
-        ({"model": "dit.safetensors"}, "Name an encoder and a vae"),
+        ({"model": "dit.safetensors"}, "dit.safetensors. was not found"),
         ({"precision": "fp4"}, "Choose one of"),
         ({"device": "gpu"}, "cannot be used"),
         ({"loras": [("a", "strong")]}, "strength"),

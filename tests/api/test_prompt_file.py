@@ -11,7 +11,7 @@ JSONL = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
 
 def read(data, name="p.txt", encoding=None, warn=pytest.fail):
-    return read_prompts(data.encode() if isinstance(data, str) else data, name, encoding, warn)
+    return list(read_prompts(data.encode() if isinstance(data, str) else data, name, encoding, warn))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -76,7 +76,11 @@ def test_other_code_pages_are_never_guessed_in_silence(text, encoding):
 
 @pytest.mark.parametrize(
     ("data", "name", "reason"),
-    [(" \n", "p.txt", "no prompts"), ("{\\rtf1 a cat}", "p.txt", "plain .txt"), ("prompt,seed", "p.CSV", "plain .txt")],
+    [
+        (" \n", "p.txt", "no prompts"),
+        ("{\\rtf1 a cat}", "p.txt", "plain .txt"),
+        ("prompt,seed", "p.CSV", "holds no prompts"),
+    ],
 )
 def test_other_files_are_refused(data, name, reason):
     with pytest.raises(KilnError, match=reason):

@@ -53,6 +53,7 @@ def test_a_half_finished_list_carries_on_and_its_pictures_say_the_same(tmp_path,
     settings, graph = json.loads(info["h3-kiln"]), json.loads(info["prompt"])
     assert (made["last"]["h3-kiln"] | {"seed": settings["seed"]}).items() <= settings.items()
     made["last"]["prompt"]["sampler"]["inputs"]["seed"] = settings["seed"]
+    made["last"]["prompt"]["save"]["class_type"] = "H3KilnSave"
     assert graph == made["last"]["prompt"]
 
 

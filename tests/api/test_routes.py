@@ -256,7 +256,7 @@ BAD = [
     ({"negative_prompt": "blur"}, "without guidance"),
     ({"n": 11}, "1 to 10"),
     ({"n": True}, "1 to 10"),
-    ({"seed": -1}, "seed is -1"),
+    ({"seed": -2}, "seed is -2"),
     ({"seed": 1.5}, "seed is 1.5"),
     ({"seed": float("nan")}, "seed is nan"),
     ({"size": "big"}, "WIDTHxHEIGHT"),
@@ -264,7 +264,7 @@ BAD = [
     ({"size": "2048x64"}, "8:1"),
     ({"width": 128}, "says otherwise"),
     ({"output_format": "gif"}, "png, jpeg, webp"),
-    ({"stream": True}, "whole"),
+    ({"stream": True, "partial_images": 4}, "0 to 3"),
     ({"image": "data:"}, "/v1/images/edits"),
     ({"models": {"model": "absent"}}, "sharded"),
     ({"models": {"modle": "plain"}}, "(?i)models"),
@@ -448,7 +448,7 @@ def test_serve_reports_its_start(alone):
     assert list(dict.fromkeys(event["phase"] for event in events)) == ["loading", "warming", "ready"]
     progress = [event["progress"] for event in events]
     assert progress == sorted(progress) and (progress[0], progress[-1]) == (0, 1)
-    assert {"loading the encoder", "loading the transformer", "decoding"} <= {event["detail"] for event in events}
+    assert {"loading the encoder", "sampling", "decoding"} <= {event["detail"] for event in events}
 
 
 def test_serve_keeps_to_this_machine(alone):
@@ -555,3 +555,114 @@ def test_qkv_order_and_a_loras_warning_reach_every_door(inside, sharded, tmp_pat
     flags = ["--model", sharded, "--device", "cpu", "--lora", f"{path}:0.5:stacked", "-o", tmp_path]
     assert command("generate", PROMPT, *TINY, "--seed", 5, *flags) == 0
     assert [pixels(opened(made.read_bytes())) for made in tmp_path.iterdir()] == [found["stacked"]] != [found["auto"]]
+
+
+def data_url(image):
+    return f"data:image/png;base64,{base64.b64encode(saved(image)).decode()}"
+
+
+def test_an_edit_as_json_with_data_urls_past_the_cap_on_text(door, kiln):
+    photo, mask = noise(1000, 800), soft_mask((1000, 800), (10, 10, 90, 90))
+    body = {"prompt": "repaint it", "images": [{"image_url": data_url(photo)}], "mask": {"image_url": data_url(mask)}}
+    reply = door.client.post(
+        "/images/edits", cast_to=openai.types.ImagesResponse, body=body | {"seed": 5, "min_canvas": 32}
+    )
+    assert pixels(opened(files(reply)[0])) == pixels(
+        kiln.generate("repaint it", images=photo, mask=mask, seed=5, min_canvas=32)[0]
+    )
+    assert reply.size == "1000x800"
+    status, reply = door.ask(EDITS, body | {"images": [{"image_url": "https://example.test/a.png"}]})
+    assert status == 400 and "never fetched" in reply["error"]["message"]
+
+
+def test_a_masked_edit_with_n8ns_default_size_keeps_its_shape(door):
+    reply = edit(
+        door, saved(noise()), mask=saved(soft_mask((96, 64), (0, 0, 32, 32))), size="1024x1024", quality="auto"
+    )
+    assert opened(files(reply)[0]).size == (96, 64) and "not 1024x1024" in reply.warnings[0]
+
+
+def test_a_stream_has_partial_pictures_and_then_the_same_picture(door):
+    *partial, last = generate(door, {"seed": 31}, stream=True, partial_images=3)
+    assert [(event.type, event.partial_image_index) for event in partial] == [
+        ("image_generation.partial_image", n) for n in range(3)
+    ]
+    assert len({event.b64_json for event in partial}) == 3 and opened(base64.b64decode(partial[0].b64_json)).size == (
+        64,
+        64,
+    )
+    assert (last.type, last.size, [base64.b64decode(last.b64_json)]) == (
+        "image_generation.completed",
+        "64x64",
+        files(generate(door, {"seed": 31})),
+    )
+    assert [event.type for event in edit(door, saved(noise()), stream=True)] == ["image_edit.completed"]
+    with pytest.raises(openai.BadRequestError, match="Set attention to exact"):
+        generate(door, {"attention": "sage"}, stream=True, partial_images=1)
+    assert generate(door, {"seed": -1}).seed != generate(door, {"seed": -1}).seed
+
+
+def test_unload_frees_the_weights_and_the_next_request_loads_them(door):
+    generate(door, {"seed": 40})
+    status, reply = door.ask("/v1/unload", {})
+    assert status == 200 and reply["freed_bytes"] > 0 == door.ask("/status")[1]["resident_bytes"]
+    assert generate(door, {"seed": 41}).data and door.ask("/status")[1]["resident_bytes"] > 0
+    assert door.ask("/v1/unload", {}, Authorization="")[0] == 401
+
+
+def test_the_models_that_config_gives_are_accepted(door):
+    assert door.ask(GENERATIONS, SMALL | {"models": door.ask("/v1/config")[1]["models"]})[0] == 200
+
+
+def test_clearing_the_history_does_not_cancel_a_request(inside):
+    with ThreadPoolExecutor(1) as pool:
+        replies = pool.submit(lambda: [inside.ask(GENERATIONS, SMALL)[0] for _ in range(5)])
+        while not replies.done():
+            inside.comfy.post("/history", {"clear": True})
+    assert replies.result() == [200] * 5
+
+
+def test_a_loras_warnings_come_every_time_and_its_strength_is_explained(inside):
+    (folder := inside.comfy.base / "models/loras").mkdir(exist_ok=True)
+    tensors = {
+        "blocks.0.mlp.fc2.lora_A.weight": torch.ones(1, 320),
+        "blocks.0.mlp.fc2.lora_B.weight": torch.ones(192, 1),
+    }
+    save_file(tensors | {"stray": torch.ones(1)}, folder / "c:50% 猫 [v2].safetensors")
+
+    def ask(strength):
+        return inside.ask(GENERATIONS, SMALL | {"models": {"loras": [["c:50% 猫 [v2].safetensors", strength]]}})
+
+    assert all("Left out: stray" in ask(0.1)[1]["warnings"][0] for _ in range(2))
+    assert (ask(101)[0], ask(101)[1]["error"]["message"]) == (400, "strength is 101. Use a number from -100 to 100.")
+
+
+def test_a_schedule_and_a_start_are_the_same_on_every_door(inside, alone, kiln, sharded, tmp_path, monkeypatch):
+    settings = {"steps": 4, "draft_steps": 1, "method": "lcm", "denoise": 0.6, "seed": 5, "min_canvas": 32}
+    start, mask = noise(128, 64), soft_mask((128, 64), (0, 0, 48, 48))
+    expected = [*map(pixels, kiln.generate(PROMPT, start=start, mask=mask, batch_size=2, **settings))]
+    assert expected[0] != pixels(kiln.generate(PROMPT, start=start, mask=mask, **settings | {"steps": 6})[0])
+    assert (
+        Image.frombytes("RGB", (128, 64), expected[0][2]).crop((48, 0, 128, 64)).tobytes()
+        == start.crop((48, 0, 128, 64)).tobytes()
+    )
+    for door in (inside, alone):
+        body = {"prompt": PROMPT, "start": data_url(start), "mask": data_url(mask), "n": 2, **settings}
+        body["num_inference_steps"] = body.pop("steps")
+        pngs = [opened(base64.b64decode(each["b64_json"])) for each in door.ask(GENERATIONS, body)[1]["data"]]
+        assert [*map(pixels, pngs)] == expected
+    nodes = json.loads(pngs[1].info["prompt"])
+    for name, image in (("start", start), ("mask", mask)):
+        inside.comfy.upload(image, nodes[name]["inputs"]["image"])
+        image.save(tmp_path / f"{name}.png")
+    assert pixels(inside.comfy.run(nodes).images[0]) == expected[1]
+
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    (tmp_path / "list.jsonl").write_text(
+        json.dumps({"prompt": PROMPT, "start": "start.png", "mask": "mask.png", **settings})
+    )
+    for n, where in enumerate([["--model", sharded, "--device", "cpu"], ["--server", inside.url]]):
+        assert (
+            command("generate", "-f", tmp_path / "list.jsonl", "--name", "{stem}", "-o", tmp_path / str(n), *where) == 0
+        )
+        assert pixels(opened((tmp_path / f"{n}/start.png").read_bytes())) == expected[0]

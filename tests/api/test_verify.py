@@ -10,8 +10,7 @@ from types import SimpleNamespace
 import pytest
 from api_tools import command, opened
 
-from h3_kiln.engine.kernels import pointwise
-from h3_kiln.engine.vae import tiles
+from h3_kiln.engine.kernels import pointwise, vae_ops
 from h3_kiln.loaders import checksums
 from h3_kiln.loaders.models import adaln, nf4
 from h3_kiln.settings import VERSION
@@ -72,9 +71,9 @@ def test_a_changed_byte_fails_and_the_report_names_no_user(verify, plain, tmp_pa
         (pointwise, "_partners", lambda real: lambda x, half: x.clone(), "Transformer"),
         (adaln, "Timesteps", lambda real: lambda width, **_: real(width, False, 0), "Transformer"),
         (nf4, "quantise", lambda real: lambda *a: (made := real(*a)) | {"absmax": made["absmax"].flip(0)}, "Encoder"),
-        (tiles, "_bound", lambda real: lambda layer, linear: real(layer, lambda x, w, b: linear(x, w)), "VAE"),
+        (vae_ops, "gated", lambda real: lambda y, bias: real(y.flip(-1), bias), "VAE"),
     ],
-    ids=["rotary", "time embedding", "nf4", "bias"],
+    ids=["rotary", "time embedding", "nf4", "swiglu"],
 )
 def test_a_wrong_kernel_fails(verify, plain, monkeypatch, module, name, spoil, section):
     monkeypatch.setattr(module, name, spoil(getattr(module, name)))

@@ -4,6 +4,7 @@ import shutil
 import signal
 import time
 
+import numpy as np
 import oracle
 import psutil
 import pytest
@@ -265,3 +266,13 @@ def test_a_hung_worker_is_named_in_time_and_nothing_is_left(group, sharded, monk
         generate(group, sharded, progress=progress, **LONG)
     assert time.monotonic() - progress.acted < 3 + 10
     assert victim in family and not left_of(family, 1)
+
+
+def test_a_schedule_a_start_and_a_mask_reach_the_workers(kiln, group, sharded):
+    settings = {"steps": 4, "draft_steps": 1, "method": "lcm", "denoise": 0.7, "seed": 2, "min_canvas": 32}
+    pictures = {"start": photo("chelsea", 128, 96), "mask": Image.linear_gradient("L").resize((128, 96))}
+    here = Kiln(sharded, encoder_precision="bf16", device="cpu").generate(PROMPT, batch_size=2, **pictures, **settings)
+    spread = kiln.generate(PROMPT, batch_size=2, **pictures, **settings)
+    assert [each.tobytes() for each in spread] == [each.tobytes() for each in here]
+    (split,) = kiln.generate(PROMPT, **pictures, **settings)
+    assert np.abs(np.array(split, int) - np.array(here[0])).mean() < 1

@@ -88,6 +88,16 @@ def test_each_precision_and_a_lora(apart, folder, precision, lora, activations):
     assert report.kernels["activations"] == activations
 
 
+def test_the_triton_matmul_carries_a_lora_cheaply_and_is_set_aside_unless_it_wins(apart, folder):
+    plain, adapted = (apart(rehearsing.rehearse, folder, lora=lora, prompt="the same") for lora in (False, True))
+    assert adapted.kernels["epilogue"] == "triton"
+    assert adapted.tallies[STEPS].seconds < 1.08 * plain.tallies[STEPS].seconds
+    apart(rehearsing.set_triton_speed, 0.85)
+    check(slower := apart(rehearsing.rehearse, folder, lora=True, prompt="the same"))
+    apart(rehearsing.set_triton_speed, 1.0)
+    assert slower.kernels["epilogue"] == "separate"
+
+
 def test_an_edit(apart, folder):
     report = apart(rehearsing.rehearse, folder, edit=True, lora=True)
     check(report)

@@ -162,6 +162,7 @@ def test_a_file_too_large_for_http_comes_through_xet(run, hub, monkeypatch):
         incomplete_path.write_bytes(FILES[xet_file_data.file_hash])
 
     hub.xet = True
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     monkeypatch.setattr(file_download, "xet_get", xet_service)
     assert run("--only", "transformer")[0] == 0 and not weights_sent(hub)
 

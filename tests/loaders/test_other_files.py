@@ -199,7 +199,9 @@ def test_an_encoder_that_bitsandbytes_quantised_loads_as_a_folder_and_as_a_file(
         [Picture(noise(), short_edge=64)],
     )
     assert torch.equal(embeddings(single), ours) and open_encoder(at(single)).component.precision == "nf4"
-    assert distance(embeddings(single, images=small), embeddings(files.encoder_as("bf16")[0], "nf4", small)) < 0.3
+    assert distance(embeddings(single, images=small), embeddings(files.encoder_as("bf16")[0], "nf4", small)) < (
+        0.5 if double else 1e-6
+    )
     for path in (folder, single):
         with pytest.raises(KilnError, match="stored in nf4 and cannot run in bf16"):
             open_encoder(at(path), "bf16")

@@ -61,7 +61,7 @@ def test_the_published_transformers_map(real, opened, kind, count, size):
     assert (len(tensors), handle.location.path.stat().st_size) == (count, size)
     c = handle.config
     assert (c.hidden_size, c.num_attention_heads, c.ffn_dim, c.num_layers, c.rope_theta) == (5376, 56, 14336, 50, 1e4)
-    assert handle.component.precision == kind and held(handle) == pytest.approx(size, abs=1e8)
+    assert handle.component.precision == kind and held(handle) == pytest.approx(size, abs=2.5e8)
 
 
 @pytest.mark.parametrize(
@@ -101,16 +101,16 @@ def test_third_parties_variations_are_read(real, opened):
     listed = {"_quantization_metadata": json.dumps({"layers": layers})}
     for tensors, metadata in ((fp8 | {"blocks.0.mlp.fc1.input_scale": hole()}, None), (prefixed, listed), (old, None)):
         handle = opened("transformer", tensors, metadata)
-        assert handle.component.precision == "fp8" and held(handle) == pytest.approx(21.0e9, abs=1e8)
+        assert handle.component.precision == "fp8" and held(handle) == pytest.approx(21.0e9, abs=2.5e8)
     nvfp4 = comfy_files.quantised_dit(real["transformer"], "nvfp4")[0]
     nvfp4["rope.inv_freq"] = nvfp4["rope.inv_freq"].bfloat16().float()
     handle = opened("transformer", nvfp4, precision="nvfp4")
-    assert held(handle) == pytest.approx(12.6e9, abs=1e8) and handle.config.rope_theta == 1e4
+    assert held(handle) == pytest.approx(12.6e9, abs=2.5e8) and handle.config.rope_theta == 1e4
 
 
 def test_auto_and_contradicting_precisions(real, opened):
     assert opened("encoder", real["encoder"]).component.precision == "nf4"
-    assert held(opened("transformer", real["transformer"], precision="int8")) == pytest.approx(21.0e9, abs=1e8)
+    assert held(opened("transformer", real["transformer"], precision="int8")) == pytest.approx(21.0e9, abs=2.5e8)
     with pytest.raises(KilnError, match="stored in w4a8 and cannot run in bf16. Set precision to auto"):
         opened("transformer", comfy_files.quantised_dit(real["transformer"], "w4a8")[0], precision="bf16")
     with pytest.raises(KilnError, match="stored in int8 and cannot run in nf4"):

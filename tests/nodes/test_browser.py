@@ -1,17 +1,15 @@
-"""ComfyUI's real frontend in Chromium. Set SCREENSHOTS to a folder to keep a picture of each test's end."""
+"""ComfyUI's real frontend in Chromium."""
 
-import itertools
 import json
 import os
-from pathlib import Path
 
 import pytest
 from browser import QUEUE, find_chromium, open_frontend
+from canvas_tools import NOTES, load, node_id, overlaps, plain, saved, set_widgets, shown_pictures, watched
+from install import ROOT
 from shrunk import GRAPHS, SIZES, TEMPLATES, changes, photo, read
 
 pytestmark = pytest.mark.skipif(not find_chromium() and not os.environ.get("CI"), reason="needs Chromium")
-
-NOTES = "app.graph.nodes.flatMap((n) => n.widgets ?? []).filter((w) => w.lines).map((w) => w.element.value)"
 
 
 @pytest.fixture(scope="module")
@@ -24,58 +22,8 @@ def frontend(comfy):
 
 @pytest.fixture
 def page(frontend, request):
-    errors = []
-    frontend.on("pageerror", record := lambda error: errors.append(error.stack))
-    yield frontend
-    frontend.remove_listener("pageerror", record)
-    if folder := os.environ.get("SCREENSHOTS"):
-        frontend.wait_for_timeout(1000)
-        frontend.screenshot(path=Path(folder, f"{request.node.name}.png"))
-    frontend.keyboard.press("Escape")
-    assert not errors
-
-
-def load(page, workflow):
-    page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
-
-
-def saved(page):
-    return page.evaluate("async () => JSON.parse(JSON.stringify(await app.graphToPrompt()))")
-
-
-def plain(graph):
-    return {node: (graph[node]["class_type"], graph[node]["inputs"]) for node in graph}
-
-
-def set_widgets(page, values):
-    page.evaluate(
-        """(values) => values.forEach(([id, name, value]) => {
-          app.graph.getNodeById(id).widgets.find((widget) => widget.name === name).value = value;
-        })""",
-        [list(value) for value in values],
-    )
-
-
-def node_id(page, kind):
-    return page.evaluate("(kind) => String(app.graph.nodes.find((node) => node.type === kind).id)", kind)
-
-
-def overlaps(page):
-    boxes = page.evaluate(
-        "() => app.graph.nodes.map((n) => [n.title, n.pos[0], n.pos[1] - 30, n.size[0], n.size[1] + 30])"
-    )
-    return [
-        (a[0], b[0])
-        for a, b in itertools.combinations(boxes, 2)
-        if all(a[axis] < b[axis] + b[axis + 2] and b[axis] < a[axis] + a[axis + 2] for axis in (1, 2))
-    ]
-
-
-def shown_pictures(page):
-    savers = "app.graph.nodes.filter((node) => node.type === 'SaveImage')"
-    page.wait_for_function(f"{savers}.every((node) => node.imgs?.every((image) => image.naturalWidth))")
-    sizes = page.evaluate(f"{savers}.flatMap((node) => node.imgs.map((i) => [i.naturalWidth, i.naturalHeight]))")
-    return [tuple(size) for size in sizes]
+    with watched(frontend, request.node.name) as page:
+        yield page
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -85,6 +33,11 @@ def test_a_template_opens_tidily_matches_its_api_form_and_shows_a_picture(page, 
         page.evaluate("app.graph.nodes.map((node) => node.type).filter((type) => !LiteGraph.getNodeType(type))") == []
     )
     assert overlaps(page) == []
+    right, bottom = page.evaluate(
+        "app.canvas.ds.convertOffsetToCanvas([0, 1].map((i) => app.graph.groups.at(-1).pos[i] + "
+        "app.graph.groups.at(-1).size[i]))"
+    )
+    assert right <= 1440 and bottom <= 900
     graph = read(f"api/{name}")
     assert plain(saved(page)["output"]) == plain(graph)
     if name in SIZES:
@@ -92,24 +45,6 @@ def test_a_template_opens_tidily_matches_its_api_form_and_shows_a_picture(page, 
         assert "exception_message" not in page.evaluate(QUEUE)
         assert shown_pictures(page) == SIZES[name]
         assert overlaps(page) == []
-
-
-def test_notes_are_shown_as_plain_text_and_never_saved(page):
-    load(page, read("miniature_demo"))
-    sampler = node_id(page, "H3KilnSampler")
-    set_widgets(page, [(sampler, "control_after_generate", "fixed")])
-    before = saved(page)
-    page.evaluate(QUEUE)
-    notes = "app.graph.getNodeById(id).widgets.find((widget) => widget.lines).element"
-    assert "Canvas 256x256" in page.evaluate(f"(id) => {notes}.value", sampler)
-    after = saved(page)
-    assert after["output"] == before["output"]
-    values = [[node.get("widgets_values") for node in each["workflow"]["nodes"]] for each in (before, after)]
-    assert values[0] == values[1]
-
-    markup = "<Picture 1> <b>*plain*</b>"
-    page.evaluate("([id, text]) => app.graph.getNodeById(id).onExecuted({text: [text]})", [sampler, markup])
-    assert page.evaluate(f"(id) => [{notes}.value, {notes}.childElementCount]", sampler) == [markup, 0]
 
 
 def test_a_dropped_png_restores_its_graph_and_gives_the_picture_again(page, comfy):
@@ -156,18 +91,6 @@ def test_a_released_template_opens_with_its_values(page, path):
     now, then = plain(saved(page)["output"]), plain(json.loads((path.parent / "api" / path.name).read_text()))
     assert now.keys() == then.keys()
     assert all(now[node][0] == kind and inputs.items() <= now[node][1].items() for node, (kind, inputs) in then.items())
-
-
-def test_a_nodes_help_page_opens(page):
-    load(page, read("miniature_demo"))
-    page.evaluate(
-        """(id) => {
-          app.canvas.selectItems([app.graph.getNodeById(id)]);
-        }""",
-        node_id(page, "H3KilnSampler"),
-    )
-    page.get_by_test_id("info-button").click(timeout=20_000)
-    page.get_by_text("The canvas is the size rounded").wait_for(state="attached", timeout=20_000)
 
 
 def test_16_wired_references_survive_save_and_reload(page):
@@ -223,3 +146,23 @@ def test_a_node_names_its_stage_while_it_works(page):
     page.evaluate(QUEUE)
     stages = [(sent, shown) for sent, shown in page.evaluate("stages") if sent]
     assert stages and all(sent in shown for sent, shown in stages)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "web/docs").iterdir()))
+def test_a_nodes_help_page_opens_and_fits_the_side_panel(page, name):
+    page.evaluate(
+        """(kind) => {
+          app.graph.clear();
+          const node = app.graph.add(LiteGraph.createNode(kind));
+          [node.pos, app.canvas.ds.offset, app.canvas.ds.scale] = [[300, 250], [0, 0], 1];
+          app.canvas.selectItems([node]);
+        }""",
+        name,
+    )
+    text = page.locator(".markdown-content", has_text=f"{name}.")
+    page.wait_for_timeout(300)
+    if not text.count():
+        page.get_by_test_id("info-button").click(timeout=20_000)
+    assert text.evaluate(
+        "(box) => box.scrollWidth <= box.clientWidth && box.getBoundingClientRect().right <= innerWidth"
+    )

@@ -172,7 +172,7 @@ def test_every_sampler_and_scheduler_runs(served):
 def test_cfg_previews_cancel_and_unload(served, plain):
     events = served.events(ksampler(cfg=2.5, seed=4))
     assert events.result.error is None and events.previews
-    assert any("distilled for 1" in text for node_id, text in events.texts if node_id == "sampler")
+    assert any("distilled for 1" in m["data"]["text"] for m in events.messages if m["type"] == "h3-kiln.progress")
     sent = []
 
     def cancel(message):

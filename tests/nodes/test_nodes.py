@@ -1,6 +1,7 @@
 """What a user of the canvas sees: progress, previews, Cancel, core's VAE nodes, and a PNG that remakes itself."""
 
 import json
+import time
 
 import numpy as np
 import oracle
@@ -17,8 +18,11 @@ def test_loading_sampling_and_decoding_show_progress_and_six_previews(served):
     served.post("/free", {"unload_models": True})
     events = served.events(graph(prompt="a prompt of its own, {kept|as} (written:1.2)", width=300, height=301))
     stages = [m["data"]["text"].split("...")[0] for m in events.messages if m["type"] == "h3-kiln.progress"]
-    for stage in ("Loading the encoder", "Encoding", "Loading the transformer", "Sampling", "Decoding"):
+    for stage in ("Loading the encoder", "Encoding", "Sampling", "Decoding"):
         assert stage in stages
+    assert "(written:1.2) is taken as written" in events.result.text
+    served.post("/free", {"unload_models": True})
+    events = served.events(graph(prompt="a prompt of its own, {kept|as} (written:1.2)", width=300, height=301, seed=1))
     finished = {bar["max"] for bar in events.progress if bar["node"] == "sampler" and bar["value"] == bar["max"]}
     assert {1000, 6 * 3, 4} <= finished  # loading, blocks and tiles
     assert len(events.previews) == 6
@@ -102,3 +106,58 @@ def test_a_latent_of_another_model_is_named(served):
         "save": node("SaveImage", images=["decode", 0], filename_prefix="test"),
     }
     assert "this VAE takes [batch, 24, 1, height, width]" in served.run(wired).error
+
+
+def test_a_cancelled_run_is_not_part_of_the_last_one(served):
+    served.post("/free", {"unload_models": True})
+    sent = []
+
+    def cancel(message):
+        if message["type"] == "h3-kiln.progress" and "Sampling" in message["data"]["text"] and not sent:
+            sent.append(served.post("/interrupt", {}))
+
+    assert (
+        served.events(graph(prompt="cancelled", width=1024, height=1024, batch_size=50), cancel).result.error
+        == "interrupted"
+    )
+    served.run(graph(prompt="cancelled"))
+    assert "encoding" not in [stage["name"] for stage in served.get("/h3-kiln/status")["last_run"]["stages"]]
+
+
+def test_a_time_is_forecast_only_from_a_similar_run_and_a_batch_has_one_decode_bar(served):
+    size = {"width": 1280, "height": 1280, "precision": "fp8"}
+    first, second = served.run(graph(**size)), served.events(graph(**size, batch_size=2))
+    assert "about" not in first.text and "sampling: about" in second.result.text
+    bars = [bar["value"] for bar in second.progress if bar["max"] == 98]
+    assert bars == sorted(bars) and bars[-1] == 98
+
+
+def test_empty_lists_and_unknown_inputs_get_a_reason(served):
+    nodes = graph() | {"lora": node("H3KilnLoRA", transformer=["transformer", 0], strength=1)}
+    nodes["sampler"]["inputs"]["transformer"] = ["lora", 0]
+    assert "No lora is chosen" in served.run(nodes).error
+    nodes["lora"]["inputs"]["lora"] = None
+    assert "No lora is chosen" in served.run(nodes).error
+    for given in ({}, {"file": None}):
+        assert (
+            "No conditioning is chosen"
+            in served.run(graph() | {"encode": node("H3KilnLoadConditioning", **given)}).error
+        )
+    assert "Sampler has no input negative. Its inputs are" in served.run(graph(negative=["encode", 0])).error
+
+
+def test_conditioning_in_a_dated_subfolder_is_listed(served):
+    saving = node("H3KilnSaveConditioning", conditioning=["encode", 0], filename_prefix="a/b/%date:yyyy-MM%/c")
+    assert served.run(graph() | {"keep": saving}).error is None
+    assert f"a/b/{time.strftime('%Y-%m')}/c_00001_" in str(served.get("/object_info/H3KilnLoadConditioning"))
+
+
+def test_a_start_with_a_mask_and_outpainting_keep_the_rest_exactly(served):
+    photo = Image.fromarray(data.chelsea()).resize((96, 64))
+    nodes = graph(width=0, height=0, start=["padded", 0], mask=["padded", 1]) | {
+        "photo": node("LoadImage", image=served.upload(photo, "to widen.png")),
+        "padded": node("ImagePadForOutpaint", image=["photo", 0], left=32, top=0, right=0, bottom=0, feathering=0),
+    }
+    (wider,) = served.run(nodes).images
+    assert wider.size == (128, 64) and wider.crop((32, 0, 128, 64)).tobytes() == photo.tobytes()
+    assert len(wider.crop((0, 0, 32, 64)).getcolors(4096)) > 100

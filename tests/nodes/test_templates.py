@@ -11,7 +11,11 @@ def only(graph, kind):
 
 
 def test_comfyui_lists_every_template_with_a_thumbnail(comfy):
-    assert sorted(comfy.get("/workflow_templates")["h3-kiln"]) == TEMPLATES == sorted([*SIZES, "expand_prompt"])
+    assert (
+        sorted(comfy.get("/workflow_templates")["h3-kiln"])
+        == TEMPLATES
+        == sorted([*SIZES, "expand_prompt", "expand_edit"])
+    )
     for name in TEMPLATES:
         assert comfy.get(f"/api/workflow_templates/h3-kiln/{name}.jpg").startswith(b"\xff\xd8")
 
@@ -28,13 +32,20 @@ def test_a_template_runs(comfy, name):
 def test_a_template_names_a_portable_model_and_never_reuses_a_seed(name):
     inputs = [node["inputs"] for node in read(f"api/{name}").values()]
     model = "miniature" if name == "miniature_demo" else "MiniMaxAI/MiniMax-H3-Image"
-    assert [each["model"] for each in inputs if "model" in each] == [model] * 3
+    models = [each["model"] for each in inputs if isinstance(each.get("model"), str)]
+    linked = [link["name"] for node in read(name)["nodes"] for link in node["properties"].get("models", ())]
+    assert models == (linked if name == "small_card" else [model] * 3) and (len(linked) >= 3 or model == "miniature")
     seeds = [each["seed"] for each in inputs if "seed" in each]
-    assert len(set(seeds)) == len(seeds) > 0
+    others = [
+        node["inputs"].get("seed") for other in TEMPLATES if other != name for node in read(f"api/{other}").values()
+    ]
+    assert len(set(seeds) - set(others)) == len(seeds) > 0
 
 
-def test_expand_prompt_validates_and_reaches_the_language_model(comfy):
-    graph = shrink(read("api/expand_prompt"), comfy)
+@pytest.mark.parametrize("name", ["expand_prompt", "expand_edit"])
+def test_an_enhancer_validates_and_reaches_the_language_model(comfy, name):
+    graph = shrink(read(f"api/{name}"), comfy)
+    assert only(graph, "TextGenerate").get("image") == only(graph, "H3KilnEncode").get("images.image_1")
     stand_in = comfy.base / "models/text_encoders" / only(graph, "CLIPLoader")["clip_name"]
     stand_in.parent.mkdir(exist_ok=True)
     stand_in.touch()

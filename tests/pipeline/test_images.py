@@ -9,10 +9,16 @@ import numpy as np
 import pytest
 from api_tools import noise, opened, pixels, saved, soft_mask
 from PIL import Image, ImageCms, ImageOps
+from PIL.PngImagePlugin import PngInfo
+from pillow_heif import register_heif_opener
+from skimage import data
 
+from h3_kiln.engine.text.prompt import foreign_syntax
 from h3_kiln.errors import KilnError, TooLargeError
-from h3_kiln.pipeline.pictures.images import decode, with_text
+from h3_kiln.pipeline.pictures.images import decode
 from h3_kiln.pipeline.pictures.inputs import decode_pictures
+from h3_kiln.pipeline.pictures.png import with_text
+from h3_kiln.pipeline.planning import _Inputs
 from h3_kiln.pipeline.request import Request
 
 
@@ -105,7 +111,7 @@ def test_paths_and_open_files_are_read_alike(tmp_path):
     ("source", "reason"),
     [
         (b"", "not a PNG"),
-        (saved(noise(), "tiff"), "not a PNG"),
+        (saved(noise(), "ppm"), "not a PNG"),
         (saved(noise(), "jpeg")[:-900], "cut short"),
         ("no/such.png", "Check the path"),
         (np.zeros((4, 4, 3)), "ndarray"),
@@ -142,15 +148,89 @@ def test_texts_are_replaced_and_pixels_kept():
     assert image.info == {"new": "2"} and pixels(image) == pixels(noise())
 
 
-def test_a_masked_edit_takes_another_size_but_not_another_shape():
-    def decoded(width, height):
+def test_a_masked_edit_takes_another_size_and_keeps_its_shape():
+    def decoded(width, height, warn=pytest.fail):
         mask = soft_mask((96, 64), (0, 0, 32, 32))
-        return decode_pictures(
-            Request(prompt="x", width=width, height=height, images=(noise(),), mask=mask), pytest.fail
-        )
+        return decode_pictures(Request(prompt="x", width=width, height=height, images=(noise(),), mask=mask), warn)
 
     larger = decoded(192, 128)
     assert larger.images[0].size == larger.mask.size == (192, 128)
     assert [larger.mask.getpixel((x, 40))[3] for x in (63, 64)] == [0, 255]
-    with pytest.raises(KilnError, match="keeps the shape"):
-        decoded(128, 128)
+    assert decoded(128, 128, (warnings := []).append).images[0].size == (96, 64) and "not 128x128" in warnings[0]
+
+
+def changed_profile(gamma, red=(0.4361, 0.2225, 0.0139)):
+    """Pillow's sRGB profile, which keeps its name, with another curve or another red."""
+    data = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    tags = {
+        data[at : at + 4].decode(): struct.unpack_from(">I", data, at + 4)[0]
+        for at in range(132, 132 + 12 * data[131], 12)
+    }
+    struct.pack_into(">3i", data, tags["rXYZ"] + 8, *(round(65536 * value) for value in red))
+    if gamma:
+        struct.pack_into(">4s4xIH", data, tags["rTRC"], b"curv", 1, round(256 * gamma))
+    return bytes(data)
+
+
+def test_colour_follows_the_profile_and_not_its_name():
+    def colour(icc):
+        return read(saved(Image.new("RGB", (4, 4), (200, 64, 64)), icc_profile=icc)).getpixel((0, 0))
+
+    assert pixels(read(saved(noise(), icc_profile=changed_profile(None)))) == pixels(noise())
+    assert colour(changed_profile(1.0)) == pytest.approx((229, 137, 137), abs=2)
+    assert colour(changed_profile(None, (0.5151, 0.2412, -0.0011)))[0] > 210  # Display P3's red
+
+
+@pytest.mark.parametrize("format", ["heif", "avif", "tiff", "bmp", "gif"])
+def test_other_formats_are_read(format):
+    register_heif_opener()
+    photo = Image.fromarray(data.chelsea())
+    assert np.abs(np.array(read(saved(photo, format)), int) - np.array(photo)).mean() < 6
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_png_with_3_mb_of_xmp_is_read(packed):
+    (info := PngInfo()).add_itxt("XML:com.adobe.xmp", "<x>" + " " * 3_000_000, zip=packed)
+    assert pixels(read(saved(noise(), pnginfo=info))) == pixels(noise())
+
+
+def test_a_thread_of_a_picture_is_refused_from_its_header():
+    header = struct.pack(">4sIIBBBBB", b"IHDR", 1, 20_000_000, 1, 0, 0, 0, 0)
+    png = saved(Image.new("1", (1, 1)))
+    with pytest.raises(TooLargeError, match="1x20000000, and a side is at most"):
+        read(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+
+
+@pytest.mark.parametrize("form", ["1", "L", "RGB", "opaque alpha", "faint grey", "faint alpha"])
+def test_each_way_of_saving_a_mask_means_the_same_corner(form):
+    grey = Image.new("L", (640, 640), int("faint" in form))
+    grey.paste(255, (0, 0, 40, 40))
+    mask = grey.convert({"opaque alpha": "RGBA", "faint grey": "L", "faint alpha": "RGB"}.get(form, form))
+    if form == "faint alpha":
+        mask.putalpha(ImageOps.invert(grey))
+    crop = _Inputs.of(Request(prompt="x", images=(noise(640, 640),), mask=saved(mask))).crop
+    assert crop.size == (168, 168) and crop.mask.sum() == 1600
+
+
+def test_a_size_that_follows_a_picture_is_refused_in_its_own_words():
+    with pytest.raises(KilnError, match=r"follows the picture.*24 MP \(25.2 million pixels\). Give a smaller size"):
+        Request(width=0, height=0).size((6000, 5000))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "remedy"),
+    [
+        *((text, "no weights") for text in ("(red hat:1.4)", "a ((cat):2)", "(blur:.5)", "(red hat: 1.2)", "(4k:-1)")),
+        ("<lora:x:1>", "LoRA node"),
+        ("Embedding:easy_negative", "no embeddings"),
+        *((text, "write <Picture 1>") for text in ("<picture 1>", "<Image 1>", "<image_2>", "<Picture1>")),
+        *(
+            (text, None)
+            for text in ("(at 10:30)", "(16:9)", "(John 3:16)", "(price: 4.99)", "a (red) hat", "<Picture 1>")
+        ),
+        ("(" * 200_000, None),
+    ],
+    ids=range(18),
+)
+def test_other_programs_syntax_gets_a_warning_and_ordinary_brackets_none(prompt, remedy):
+    assert [remedy in warning for warning in foreign_syntax(prompt)] == [True] * bool(remedy)

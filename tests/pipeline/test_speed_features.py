@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from api_tools import opened, pixels
+from checkpoints import Recipe, build
 from install import ROOT
 from oracle import distance
 from PIL import Image
@@ -24,11 +25,13 @@ from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.vae import autoencoder
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders.open import open_vae
+from h3_kiln.memory.placement import Needs
 from h3_kiln.memory.residency import Residency
 from h3_kiln.pipeline.pictures import outputs
 
 
-def test_sol_attention_starts_at_the_third_step_of_a_long_sequence(plain, monkeypatch, empty_cache):
+def test_sol_attention_starts_at_the_third_step_of_a_long_sequence(tmp_path, monkeypatch, empty_cache):
+    plain = build(Recipe(transformer={"attention_head_dim": 128})).save(tmp_path / "wide heads")
     with pytest.raises(KilnError, match="attention=sol cannot run on cpu.*Set attention to exact"):
         make(plain, attention="sol")
     calls, real, large = [], comfy_kitchen.sol_attn, {"width": 640, "height": 640}
@@ -69,7 +72,8 @@ def test_the_transformer_is_read_beside_the_encoder_only_where_all_fits(plain, e
     monkeypatch.setenv("H3_KILN_CACHE_GB", "0")
     monkeypatch.setenv("H3_KILN_CACHE_DIR", str(plain.parent / "no cache"))
     if not roomy:
-        monkeypatch.setenv("H3_KILN_MEMORY_GB", "0.06")
+        whole = Needs.whole  # as if the encoder were the real one's size
+        monkeypatch.setattr(Needs, "whole", lambda needs, device: whole(needs, device) + 10**12 * needs.one_pass)
 
     def noted(entry, name, tick):
         loads.append((entry.component.kind, name, threading.current_thread() is threading.main_thread()))

@@ -24,7 +24,7 @@ def quantise(weight, kind):
 
 
 def write(path, tensors, kind_of, architecture="hyvid", reshaped=()):
-    """`kind_of(name)` is a quantised type or None. Those in `reshaped` are stored 256 wide. Gives the decoded tensors."""
+    """`kind_of(name)` is a quantised type or None. `reshaped` are stored 256 wide. Gives the decoded tensors."""
     writer, decoded = gguf.GGUFWriter(path, architecture), {}
     for name, tensor in tensors.items():
         values, kind = (

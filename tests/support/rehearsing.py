@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import shutil
 import uuid
 from unittest import mock
 
@@ -14,13 +15,13 @@ from comfy_files import save
 from PIL import Image
 from running import at
 
-from h3_kiln import libraries
+from h3_kiln import libraries, settings
 from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.weights import RELEASED
 from h3_kiln.loaders.handles import Handles
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
-from h3_kiln.memory import process_claims
+from h3_kiln.memory import kernel_cache, process_claims
 from h3_kiln.memory.stage_stats import STAGE_STATS
 from h3_kiln.memory.weight_cache import CACHE
 from h3_kiln.pipeline.encoding import Encoding
@@ -66,6 +67,14 @@ def gpu():
     return fake
 
 
+def set_triton_speed(share):
+    """Of the ceiling. The kernels are then tried afresh."""
+    if gpu().triton_speed != share:
+        gpu().triton_speed = share
+        kernel_cache._chosen.clear()
+        shutil.rmtree(settings.cache_dir() / "kernels", ignore_errors=True)
+
+
 class Following(Progress):
     wants_preview = True
 
@@ -104,7 +113,7 @@ def rehearse(
     taken=0,
     prompt=None,
     cold=False,
-    **settings,
+    **asked,
 ):
     device, fake = torch.device("cuda", device), gpu()
     card = dataclasses.replace(card, memory=card.memory - taken)
@@ -118,7 +127,7 @@ def rehearse(
     # The tokenizer knows few words, so each of these characters is a token. A new prompt runs the encoder.
     prompt = prompt or (uuid.uuid4().hex * 7).upper()[:PROMPT_TOKENS]
     images = (Image.new("RGB", (2048, 2048), f"#{uuid.uuid4().hex[:6]}"),) * edit
-    job = Planner()(models, Request(prompt=prompt, images=images, **settings))
+    job = Planner()(models, Request(prompt=prompt, images=images, **asked))
     fake.restart()
     with fake.active():
         (result,) = LocalExecutor(device).run([job], Following())

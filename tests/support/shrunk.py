@@ -10,10 +10,14 @@ TEMPLATES = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
 GRAPHS = ROOT / "tests/frozen/graphs"
 PHOTO_SIZE = (226, 150)
 MASK = (60, 40, 130, 110)
-# What each template saves once it is cut down. expand_prompt needs a language model, so it is only validated.
+# What each template saves once it is cut down. Those that need a language model are only validated.
 SIZES = {
     "batch": [(320, 224)] * 4,
-    "edit": [PHOTO_SIZE],
+    **dict.fromkeys(("edit", "edit_a_folder", "inpaint", "picture_to_picture"), [PHOTO_SIZE]),
+    **dict.fromkeys(("fast_draft", "ksampler", "small_card"), [(256, 256)]),
+    "outpaint": [(290, 150)],
+    "two_pass_upscale": [(512, 512)],
+    "upscale_and_refine": [(452, 300)],
     "masked_edit": [PHOTO_SIZE],
     "miniature_demo": [(256, 256)],
     "second_pass": [(288, 224), (576, 448)],
@@ -42,6 +46,11 @@ def changes(graph, comfy):
         "min_canvas": lambda _: 32,
         "megapixels": lambda value: value / 64,
         "short_edge": lambda value: value // 8,
+        **dict.fromkeys(("left", "right"), lambda value: value // 8),
+        **dict.fromkeys(("width", "height"), lambda value: min(value, 256)),
+        "folder": lambda name: (
+            (comfy.base / "input" / name).mkdir(exist_ok=True) or comfy.upload(photo(), f"{name}/cat.png") and name
+        ),
         "image": lambda _: comfy.upload(photo(), "template-photo.png"),
     }
     return [

@@ -1,0 +1,48 @@
+"""The pack's routes on ComfyUI's server: the OpenAI-style ones, and two that the canvas uses."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from aiohttp import web
+from server import PromptServer
+
+from ...api.convert import convert
+from ...api.http.body import parse_object
+from ...api.http.errors import ApiError
+from ...api.http.service import Service
+from ...errors import KilnError
+from ...loaders.find import SUBFOLDERS
+from ...loaders.single_file.parts import installed
+from . import folders
+from .queue import QueueBackend
+
+PREFIX = "/h3-kiln"
+
+
+async def _convert(request: web.Request) -> web.Response:
+    try:
+        workflow, notes = convert(parse_object(await request.read(), "The workflow"))
+    except KilnError as error:
+        return ApiError.of(error).response()
+    return web.json_response({"workflow": workflow, "notes": notes})
+
+
+def _missing(chosen: Mapping[str, str]) -> dict[str, Any]:
+    """For each loader whose model is not here: how to get it, and what is here in its place."""
+    places, found = folders.model_folders(), {}
+    for kind in chosen.keys() & SUBFOLDERS.keys():
+        if folders.validate_name(kind, chosen[kind]) is not True:
+            found[kind] = {"download": places.how_to_download(kind, chosen[kind]), "installed": installed(places, kind)}
+    return found
+
+
+async def _models(request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(_missing, request.query))
+
+
+def add_routes() -> None:
+    PromptServer.instance.routes.post(f"{PREFIX}/convert")(_convert)
+    PromptServer.instance.routes.get(f"{PREFIX}/missing")(_models)
+    for route in Service(QueueBackend(), PREFIX).routes():
+        PromptServer.instance.routes.route(route.method, route.path)(route.handler)
