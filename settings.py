@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .errors import SettingError
@@ -55,6 +56,19 @@ def cluster_timeout() -> float:
 def idle_seconds() -> float | None:
     """Without work, after which the weights are freed."""
     return number("H3_KILN_IDLE_SECONDS", "a number of seconds, such as 600", highest=1e6)
+
+
+def forced_kernels(choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """`choices` are each slot's candidates."""
+    items = (item.partition("=") for item in os.environ.get("H3_KILN_KERNELS", "").split(",") if item.strip())
+    wanted = {name.strip(): value.strip() for name, _, value in items}
+    for name, value in wanted.items():
+        if value not in choices.get(name, ()):
+            known = ", ".join(f"{slot}={'|'.join(values)}" for slot, values in choices.items())
+            raise SettingError(
+                f"H3_KILN_KERNELS has {name}={value}. Unset it, or give any of these with commas between: {known}."
+            )
+    return wanted
 
 
 def check() -> None:

@@ -62,6 +62,7 @@ def write_lora(path: Path, rank: int) -> None:
 
 def ours(server: Comfy, prompt: str, lora: bool = False, **settings: object) -> None:
     nodes = graph("wide", prompt, **settings)
+    nodes["save"]["class_type"] = "H3KilnSave"
     if lora:
         nodes["lora"] = node("H3KilnLoRA", transformer=["transformer", 0], lora="style.safetensors", strength=1.0)
         nodes["sampler"]["inputs"]["transformer"] = ["lora", 0]

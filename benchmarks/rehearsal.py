@@ -44,13 +44,20 @@ def main() -> None:
         for case in args.cases:
             options = dict(CASES[case])
             rehearsing.set_triton_speed(options.pop("triton_speed", 1.0))
+            loading = options | {
+                "edit": False,
+                "draft_steps": 0,
+                "steps": 1,
+                "width": 64,
+                "height": 64,
+                "min_canvas": 32,
+            }
+            rehearsing.rehearse(folder, **loading)
             report = rehearsing.rehearse(folder, width=args.side, height=args.side, **options)
             groups = ["encoding"], ["encoding pictures"], ["sampling", STEPS], ["decoding"]
             seconds = [float(report.total("seconds", *group)) for group in groups]
             work = report.total("operations", "sampling", STEPS) / 1e12
-            rows.append(
-                [case, *seconds, sum(seconds), round(work), report.tallies[STEPS].peak / 1e9, len(report.faults)]
-            )
+            rows.append([case, *seconds, sum(seconds), round(work), len(report.faults)])
             if args.profile:
                 kernels = sum(
                     (tally.kernels for stage, tally in report.tallies.items() if stage in sum(groups, [])), Counter()
@@ -62,9 +69,7 @@ def main() -> None:
                     flush=True,
                 )
     print(f"Modelled seconds on a GB10, {args.layers} blocks at {args.side}x{args.side}")
-    common.table(
-        ["case", "prompt", "references", "sampling", "decoding", "picture", "TFLOP", "peak GB", "faults"], rows
-    )
+    common.table(["case", "prompt", "references", "sampling", "decoding", "picture", "TFLOP", "faults"], rows)
 
 
 if __name__ == "__main__":

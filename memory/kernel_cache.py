@@ -50,7 +50,8 @@ def choose_kernels(
     lora: bool = False,
 ) -> KernelSet:
     """Without `config`, only the VAE's kernels are chosen. `forced`, from `describe`, overrides the setting."""
-    wanted = forced_choices(forced or {})
+    given = {name: value for name, value in (forced or {}).items() if name in CHOICES}
+    wanted = settings.forced_kernels(CHOICES) | given
     key = (device, config, precision, attention, lora, tuple(sorted(wanted.items())))
     with CACHE.lock:
         for last_try in (False, True):
@@ -73,19 +74,6 @@ def choose_kernels(
             budget.release_unused(device, collect=True)
             budget.reclaim_page_cache(2 * 10**9, device)
         return _chosen[key]
-
-
-def forced_choices(given: Mapping[str, str]) -> dict[str, str]:
-    items = (item.partition("=") for item in os.environ.get(SETTING, "").split(",") if item.strip())
-    wanted = {name.strip(): value.strip() for name, _, value in items}
-    wanted |= {name: value for name, value in given.items() if name not in ("attention", "activations")}
-    for name, value in wanted.items():
-        if value not in CHOICES.get(name, ()):
-            known = ", ".join(f"{slot}={'|'.join(values)}" for slot, values in CHOICES.items())
-            raise SettingError(
-                f"{SETTING} has {name}={value}. Unset it, or give any of these with commas between: {known}."
-            )
-    return wanted
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import torch
 from ..engine.devices import out_of_memory, running_on
 from ..engine.progress import Progress, log
 from ..errors import NoRoomAtAllError, NoRoomError
+from ..loaders.safetensors.reader import BUFFER_BYTES
 from . import budget, process_claims
 from .budget import Budget, gigabytes
 from .encoding_cache import IN_MEMORY
@@ -281,7 +282,7 @@ class Cache:
         predicted = self._predict(Needs(stage, needs.component, needs.kept, placement.resident), entry, placement)
         predicted += needs.meanwhile
         staged = [needs.component.units[name] for name in names if name not in (*needs.kept, *placement.resident)]
-        predicted += max((unit.nbytes + unit.scratch for unit in staged), default=0)  # each passes through the device
+        predicted += max((unit.nbytes + unit.scratch + BUFFER_BYTES for unit in staged), default=0)  # via the device
         with STAGE_STATS.stage(stage, entry.device, self.held(entry.device), predicted):
             for name in names:
                 tick()

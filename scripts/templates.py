@@ -55,7 +55,7 @@ GROUPS |= {"H3KilnEncode": "Prompt", "CLIPTextEncode": "Prompt", "StringConcaten
 # Runs in the page. A node is {id, type, title, column, values, links, models}. `room` is for their notes.
 BUILD = """async ([nodes, titles]) => {
   const WIDTH = 290, GAP = 45, TOP = 250, SCREEN = [1350, 720];
-  const heights = {LoadImage: 290, H3KilnSave: 400, H3KilnEncode: 290, PreviewAny: 170, StringConcatenate: 340,
+  const heights = {LoadImage: 330, H3KilnSave: 400, H3KilnEncode: 290, PreviewAny: 170, StringConcatenate: 340,
                    H3KilnSampler: 470, CLIPTextEncode: 130};
   const room = {H3KilnEncode: 70, H3KilnSampler: 230, H3KilnSize: 40, H3KilnCrop: 40, H3KilnLoadFromFolder: 60,
                 H3KilnEncoderLoader: 150, H3KilnTransformerLoader: 150, H3KilnVAELoader: 150, KSampler: 200};
@@ -184,11 +184,11 @@ def several_references(g: Graph) -> None:
         "\n\nA full-size reference costs as much as the picture itself. **Reference** shrinks a minor one, or shows it "
         "to the text encoder only."
     )
-    first, second, third = (g.picture(1, f"Picture {number}") for number in (1, 2, 3))
+    first, second, third = (g.picture(1 + number // 3, f"Picture {number}") for number in (1, 2, 3))
     prompt = "Place the subject of <Picture 2> in the scene of <Picture 1>, painted in the style of <Picture 3>."
     minor = g.add("H3KilnReference", 2, image=third, short_edge=512)
-    conditioning = g.encode(2, prompt, image_1=first, image_2=second, image_3=minor)
-    g.save(4, g.sample(3, conditioning, **OWN_SIZE))
+    conditioning = g.encode(3, prompt, image_1=first, image_2=second, image_3=minor)
+    g.save(5, g.sample(4, conditioning, **OWN_SIZE))
 
 
 def masked_edit(g: Graph) -> None:
@@ -235,9 +235,9 @@ def enhance(g: Graph, note: str, instruction: str, words: str, sees: bool = Fals
     )
     clip = g.add("CLIPLoader", 1, "Language model", clip_name=ENHANCER)
     request = g.add("StringConcatenate", 1, "Instruction, then your words", string_a=instruction, string_b=words)
-    seen = {"image": g.picture(1, "Picture 1")} if sees else {}
+    seen = {"image": g.picture(2, "Picture 1")} if sees else {}
     prompt = g.add("TextGenerate", 2, clip=clip, prompt=request, **seen)
-    g.add("PreviewAny", 2, "Expanded prompt", source=prompt)
+    g.add("PreviewAny", 3, "Expanded prompt", source=prompt)
     return g.encode(3, prompt, **{"image_1": seen["image"]} if seen else {})
 
 

@@ -17,10 +17,10 @@ from aiohttp import web
 from PIL import Image
 
 from ... import settings
+from ...engine.kernels.kernel_set import CHOICES
 from ...engine.pictures.references import MAX_PICTURES
 from ...engine.progress import log
 from ...errors import KilnError
-from ...memory.kernel_cache import forced_choices
 from ...memory.weight_cache import CACHE
 from ...pipeline.pictures import images, png
 from ...pipeline.pictures.inputs import decode_pictures
@@ -86,7 +86,7 @@ def queue_depth() -> int:
 def check_settings() -> None:
     queue_depth()
     settings.check()
-    forced_choices({})
+    settings.forced_kernels(CHOICES)
 
 
 def _api_error(error: Exception) -> ApiError:

@@ -107,8 +107,8 @@ class Trial:
                 call(vae_ops.add_norm, x.float(), x, bias, bias.float(), bias.float(), 1e-5),
                 call(vae_ops.rotated, x, bias, *turn, 16, 1e-5),
                 call(vae_ops.gated, up, bias.repeat(8)),
-                call(vae_ops.activated, tile, channels, 32, channels, channels, 1e-6, "reflect"),
-                call(vae_ops.added, tile, tile, channels),
+                call(vae_ops.add_activated, tile, tile, channels, 32, channels, channels, 1e-6, "reflect")[1],
+                call(vae_ops.add_padded, tile, tile, channels, "reflect"),
             ]
             return torch.cat([result[-1].flatten().float() for result in results])
 

@@ -67,3 +67,13 @@ def padded(x: Tensor, sides: tuple[int, ...], mode: str) -> Tensor:
 
 def added(x: Tensor, y: Tensor, bias: Tensor) -> Tensor:
     return (x + y).add_(bias[:, None, None])
+
+
+def add_activated(x: Tensor, y: Tensor, bias: Tensor, *norm: Any) -> tuple[Tensor, Tensor]:
+    """A residual block's output, and the next one's first activation."""
+    return (x := added(x, y, bias)), activated(x, None, *norm)
+
+
+def add_padded(x: Tensor, y: Tensor, bias: Tensor, mode: str) -> Tensor:
+    """A level's output, ready to be halved."""
+    return padded(added(x, y, bias), (0, 1, 0, 1), mode)

@@ -47,24 +47,32 @@ class _Network:
     def _conv(self, layer: Any, x: Tensor) -> Tensor:
         return F.conv2d(x, *self._weights(layer), layer.stride[1:])
 
-    def _after_norm(self, norm: Any, conv: Any, x: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The convolution's result, and the bias that is yet to be added to it."""
-        x = self._run(
-            ops.activated, x, bias, norm.num_groups, *self._weights(norm), norm.eps, conv.spatial_padding_mode
-        )
+    def _norm(self, norm: Any) -> tuple[Any, ...]:
+        return norm.num_groups, *self._weights(norm), norm.eps, self._vae.encoder.conv_in.spatial_padding_mode
+
+    def _unbiased(self, conv: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The convolution's result, and the bias that the next kernel adds to it."""
         weight, bias = self._weights(conv)
         return F.conv2d(x, weight), bias
 
+    def _activated(self, norm: Any, terms: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """`terms` are x alone, or a residual block's three that are yet to be added. Gives x too."""
+        if len(terms) == 1:
+            return terms[0], self._run(ops.activated, terms[0], None, *self._norm(norm))
+        return self._run(ops.add_activated, *terms, *self._norm(norm))
+
     def __call__(self, x: Tensor) -> Tensor:
-        encoder, run = self._vae.encoder, self._run
-        x = self._conv(encoder.conv_in, ops.padded(x, (1, 1, 1, 1), encoder.conv_in.spatial_padding_mode))
+        encoder, run, mode = self._vae.encoder, self._run, self._vae.encoder.conv_in.spatial_padding_mode
+        terms: tuple[Tensor, ...] = (self._conv(encoder.conv_in, ops.padded(x, (1, 1, 1, 1), mode)),)
         for level in encoder.down_blocks:
             for block in level.resnets:
-                y, bias = self._after_norm(block.norm2, block.conv2, *self._after_norm(block.norm1, block.conv1, x))
-                x = run(ops.added, x if block.conv_shortcut is None else self._conv(block.conv_shortcut, x), y, bias)
-                del y
+                (x, h), terms = self._activated(block.norm1, terms), ()
+                h = run(ops.activated, *self._unbiased(block.conv1, h), *self._norm(block.norm2))
+                x = x if block.conv_shortcut is None else self._conv(block.conv_shortcut, x)
+                terms = x, *self._unbiased(block.conv2, h)
+                del x, h
             for step in level.downsamplers or ():
-                x = run(ops.padded, x, (0, 1, 0, 1), step.spatial_padding_mode) if step.spatial_stride == 2 else x
-                x = self._conv(step.conv, x)
-        x, bias = self._after_norm(encoder.norm_out, encoder.conv_out, x)
-        return self._conv(self._vae.quant_conv, x + bias[:, None, None])
+                x = run(ops.add_padded, *terms, mode) if step.spatial_stride == 2 else run(ops.added, *terms)
+                terms = (self._conv(step.conv, x),)
+        x = self._conv(encoder.conv_out, self._activated(encoder.norm_out, terms)[1])
+        return self._conv(self._vae.quant_conv, x)

@@ -4,15 +4,16 @@ import contextlib
 import io
 import json
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, Self
 
+import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from ...errors import KilnError
+from . import png
 
 FORMATS = {"png": ".png", "jpeg": ".jpg", "webp": ".webp"}
 RECORD = "h3-kiln"  # the text that holds a picture's settings, as JSON
@@ -20,8 +21,6 @@ QUALITY = 95
 WEBP_SIDE = 16383
 _FIRST_TAG = 0x0110  # ComfyUI keeps a WebP's texts as "key:text" in the EXIF tags from this one down
 _JPEG_TEXT = 60_000
-# Filtered pixels hold runs but few longer repeats, so this is as small as Pillow's default in a quarter of the time.
-_PNG = {"compress_level": 1, "compress_type": zlib.Z_RLE}
 
 
 def _text_options(format: str, texts: Mapping[str, str]) -> dict[str, Any]:
@@ -42,10 +41,12 @@ def _text_options(format: str, texts: Mapping[str, str]) -> dict[str, Any]:
 def encode(
     image: Image.Image, format: str = "png", quality: int = QUALITY, texts: Mapping[str, str] | None = None
 ) -> bytes:
+    """`image` is 8-bit grey or RGB, with or without alpha. `texts` are JSON, in ASCII."""
     if format == "webp" and max(image.size) > WEBP_SIDE:
         raise KilnError(f"A WebP's side is at most {WEBP_SIDE} pixels. Choose png or jpeg.")
-    file, options = io.BytesIO(), _PNG if format == "png" else {"quality": quality, "subsampling": 0}
-    image.save(file, format, **options, **_text_options(format, texts or {}))
+    if format == "png":
+        return png.with_text(png.encode(np.atleast_3d(np.asarray(image))), texts or {})
+    image.save(file := io.BytesIO(), format, quality=quality, subsampling=0, **_text_options(format, texts or {}))
     return file.getvalue()
 
 

@@ -1,12 +1,56 @@
-"""A PNG's text chunks, changed without touching its pixels. Pillow could only compress them all again."""
+"""What Pillow cannot do with a PNG: compress it on all cores, and change its texts without compressing it again."""
 
 import contextlib
+import os
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 LARGE_TEXT = 2**19
+STRIP_ROWS, THREADS = 64, min(16, os.cpu_count() or 1)
+_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by channels
+_PAETH = 4
+
+
+def _chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I4s", len(data), kind) + data + struct.pack(">I", zlib.crc32(data, zlib.crc32(kind)))
+
+
+def _filtered(pixels: np.ndarray, start: int) -> bytes:
+    """A strip's rows, each less its Paeth prediction."""
+    rows = pixels[max(start - 1, 0) : start + STRIP_ROWS].astype(np.int16)
+    rows = np.pad(rows, ((int(start == 0), 0), (1, 0), (0, 0)))
+    left, above, corner = rows[1:, :-1], rows[:-1, 1:], rows[:-1, :-1]
+    by_left, by_above, by_corner = abs(above - corner), abs(left - corner), abs(left + above - 2 * corner)
+    nearest = np.where(
+        (by_left <= by_above) & (by_left <= by_corner), left, np.where(by_above <= by_corner, above, corner)
+    )
+    return np.pad(
+        (rows[1:, 1:] - nearest).astype(np.uint8).reshape(len(left), -1), ((0, 0), (1, 0)), constant_values=_PAETH
+    ).tobytes()
+
+
+def encode(pixels: np.ndarray) -> bytes:
+    """From [height, width, channels] uint8. The bytes do not depend on the number of cores."""
+
+    def compress(start: int) -> tuple[bytes, bytes]:
+        # Filtered pixels hold runs but few longer repeats, so run lengths alone are as small as zlib's default.
+        raw, packer = _filtered(pixels, start), zlib.compressobj(1, wbits=-15, strategy=zlib.Z_RLE)
+        ending = zlib.Z_FINISH if start + STRIP_ROWS >= height else zlib.Z_SYNC_FLUSH
+        return raw, _chunk(b"IDAT", packer.compress(raw) + packer.flush(ending))
+
+    (height, width, channels), checksum = pixels.shape, 1
+    header = struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0)
+    chunks = [SIGNATURE, _chunk(b"IHDR", header), _chunk(b"IDAT", b"\x78\x01")]
+    with ThreadPoolExecutor(THREADS, "h3-kiln-png") as pool:
+        for raw, chunk in pool.map(compress, range(0, height, STRIP_ROWS)):
+            checksum = zlib.adler32(raw, checksum)
+            chunks.append(chunk)
+    return b"".join([*chunks, _chunk(b"IDAT", struct.pack(">I", checksum)), _chunk(b"IEND", b"")])
 
 
 def _chunks(png: bytes) -> Iterator[tuple[bytes, memoryview]]:
@@ -22,10 +66,9 @@ def size(png: bytes) -> tuple[int, int]:
 
 
 def with_text(png: bytes, texts: Mapping[str, str]) -> bytes:
-    """With these texts, in ASCII, in place of its own."""
+    """With these texts, in Latin-1, in place of its own."""
     header, *rest = (chunk for kind, chunk in _chunks(png) if kind not in (b"tEXt", b"iTXt", b"zTXt"))
-    bodies = [f"tEXt{key}\0{text}".encode("latin-1", "backslashreplace") for key, text in texts.items()]
-    added = [struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) for body in bodies]
+    added = [_chunk(b"tEXt", f"{key}\0{text}".encode("latin-1", "backslashreplace")) for key, text in texts.items()]
     return b"".join([SIGNATURE, header, *added, *rest])
 
 

@@ -12,7 +12,7 @@ from kernel_tools import CPU, TINY, peak_bytes
 from h3_kiln.engine.blocks.fast_block import FastBlocks
 from h3_kiln.engine.formats import PRECISIONS
 from h3_kiln.engine.formats.base import Scaled
-from h3_kiln.engine.kernels import attention, pointwise, probes
+from h3_kiln.engine.kernels import attention, compiler, pointwise, probes
 from h3_kiln.engine.kernels import trial as trials
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.trial import Trial
@@ -187,7 +187,7 @@ def test_a_missing_compiler_is_said_at_every_start(clock, monkeypatch):
     monkeypatch.setattr(
         Trial, "candidates", lambda self, slot, k: ["compiled"] * (slot == "pointwise") + candidates(self, slot, k)
     )
-    monkeypatch.setattr(pointwise, "_compiled", lambda _: Path("/absent/Python.h").read_text())
+    monkeypatch.setattr(compiler, "compiled", lambda _: Path("/absent/Python.h").read_text())
     for _ in range(2):
         (note,) = restart(TINY).notes
         assert "Python.h" in note and "python3-dev" in note

@@ -370,7 +370,7 @@ def test_200_mixed_runs_leave_memory_flat(plain, sharded, tmp_path, empty_cache,
             empty_cache.release()
             info = psutil.Process().memory_info()
             sizes.append((info.rss - info.shared, threading.active_count(), psutil.Process().num_fds()))
-    assert set(outcomes) == {"picture", "Cancelled", "KilnError", "NoRoomError"}
+    assert set(outcomes) == {"picture", "Cancelled", "WeightsError", "NoRoomAtAllError"}
     assert empty_cache.describe() == []
     assert sizes[-1][0] - sizes[1][0] < 20 * 10**6
     assert sizes[-1][1] <= sizes[1][1]

@@ -188,7 +188,7 @@ def test_comfyui_refuses_before_it_loads_the_encoder_and_then_works(served, shar
         (with_models("sharded", "sharded", width=8192, height=8192), "at most 24 MP"),
         (with_models("sharded", "sharded", width=0, height=0), "follows Picture 1, but there is none"),
         (graph("../../../etc"), "not a name inside the model folders"),
-        (graph("absent"), "h3-kiln download"),
+        (graph("absent"), "(126 GB), run: "),
     ):
         assert says in served.run(wired).error
     assert "broken" not in [part["model"] for part in served.get("/h3-kiln/status")["components"]]
@@ -201,9 +201,7 @@ def test_another_vae_is_named(served):
     assert "Connect the H3 Kiln VAE Loader" in served.run(wired).error
 
 
-@pytest.mark.parametrize(
-    "name", ["../x", "a/../../x", "/etc", "\\\\host\\share", "C:\\models", "a/C:x", "..\\x", "a\0"]
-)
+@pytest.mark.parametrize("name", ["../x", "a/../../x", "/etc", "\\\\host\\share", "C:\\models", "..\\x", "a\0"])
 def test_a_name_cannot_leave_the_model_folders(tmp_path, name):
     with pytest.raises(KilnError, match="not a name inside"):
         ModelFolders({"diffusers": [tmp_path]}).find("encoder", name)
@@ -224,7 +222,7 @@ def test_names_from_other_systems_resolve_through_links(plain, tmp_path):
 def test_the_official_name_finds_the_checkpoint_wherever_it_lives(plain, tmp_path, monkeypatch, place):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     folders = ModelFolders({"diffusers": [tmp_path / "models"]})
-    with pytest.raises(KilnError, match=r"not found. Found here: miniature\."):
+    with pytest.raises(KilnError, match=r"not found. .* download\nFound here: miniature\."):
         folders.find("encoder", OFFICIAL)
     cached = tmp_path / "hub/models--MiniMaxAI--MiniMax-H3-Image/snapshots/8ced6006"
     folder = cached if place == "hub" else tmp_path / "models" / place

@@ -44,7 +44,7 @@ def test_it_repaints_a_masked_area_and_keeps_a_shapes_place_at_low_denoise():
     with Kiln("miniature") as kiln:
         (repainted,) = kiln.generate("a yellow square on a blue background", start=source, mask=mask, seed=3, **SIZE)
         prompt = "a red square on a blue background"
-        low, fresh = (kiln.generate(prompt, start=source, denoise=each, seed=3, **SIZE)[0] for each in (0.4, 1))
+        low, fresh = (kiln.generate(prompt, start=source, denoise=each, seed=3, **SIZE)[0] for each in (0.15, 1))
         (drafted,) = kiln.generate(prompt, draft_steps=2, seed=3, **SIZE)
     assert judge(torch.tensor(np.array(repainted)) / 255)[1:] == ("yellow", "blue")
     assert repainted.crop((200, 0, 256, 256)).tobytes() == source.crop((200, 0, 256, 256)).tobytes()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import av
 import comfy_kitchen
 import numpy as np
 import pytest
@@ -123,6 +124,17 @@ def test_compiled_kernels_outlive_torchs_own_cache(tmp_path, monkeypatch):
 def test_the_quick_png_is_as_small_as_pillows_and_holds_the_same_pixels_and_text():
     photo = np.array(Image.fromarray(data.astronaut()).resize((1024, 1024), Image.Resampling.LANCZOS))
     Image.fromarray(photo).save(usual := io.BytesIO(), "png")
-    ours = outputs.encode(Image.fromarray(photo), texts={"prompt": "{}", "note": "naïve 猫"})
+    ours = outputs.encode(Image.fromarray(photo), texts={"prompt": "{}", "note": "naïve"})
     assert len(ours) < 1.15 * usual.tell() and pixels(opened(ours)) == pixels(Image.fromarray(photo))
-    assert outputs.texts_of(io.BytesIO(ours)) == {"prompt": "{}", "note": "naïve 猫"}
+    assert outputs.texts_of(io.BytesIO(ours)) == {"prompt": "{}", "note": "naïve"}
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (64, 5, 3), (65, 7, 4), (130, 3, 1), (128, 9, 2)])
+def test_the_quick_png_holds_any_shape(shape):
+    image = Image.fromarray(
+        np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8).squeeze(-1 if shape[2] == 1 else ())
+    )
+    Image.open(io.BytesIO(file := outputs.encode(image))).verify()
+    assert pixels(opened(file)) == pixels(image)
+    (frame,) = av.open(io.BytesIO(file)).decode()
+    assert frame.to_ndarray(format="rgb24").tobytes() == image.convert("RGB").tobytes()

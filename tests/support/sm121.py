@@ -123,6 +123,7 @@ def run_vae():
     call(vae_ops.gated, empty(8, 261, 8192), empty(8192))
     tile = empty(8, 128, 256, 256, dtype=torch.float16, memory_format=torch.channels_last)
     call(vae_ops.activated, tile, channels, 32, channels, channels, 1e-6, "reflect")
+    call(vae_ops.add_activated, tile, tile.clone(), channels, 32, channels, channels, 1e-6, "reflect")
 
 
 if __name__ == "__main__":

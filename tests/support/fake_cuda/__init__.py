@@ -139,7 +139,7 @@ def _kernels(gpu, module, pack):
     # Inductor makes about one kernel of each of these functions; tests/gpu/test_sm121.py builds the real ones.
     def compiled(function):
         def run(*args):
-            if function.__name__ == "activated":  # a group norm reads its input once more, for the statistics
+            if function.__name__.endswith("activated"):  # a group norm reads its input twice
                 args[0].sum((2, 3))
             return gpu.kernel(function.__name__, function)(*args)
 
