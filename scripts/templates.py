@@ -65,6 +65,7 @@ BUILD = """async ([nodes, titles]) => {
   for (const spec of nodes) {
     const node = LiteGraph.createNode(spec.type, spec.title ?? undefined);
     graph.add(node);
+    node.h3KilnLeast = node.computeSize()[1];  // before any note
     if (spec.models.length) node.properties.models = spec.models;
     for (const [name, value] of Object.entries(spec.values)) node.widgets.find((w) => w.name === name).value = value;
     for (const [name, [from, slot]] of Object.entries(spec.links)) {
@@ -75,13 +76,12 @@ BUILD = """async ([nodes, titles]) => {
   const right = titles.length * (WIDTH + GAP) - GAP;
   for (const spec of nodes) {
     const node = graph.getNodeById(spec.id), top = bottoms[spec.column] ?? TOP;
-    node.widgets = node.widgets?.filter((widget) => widget.name !== "h3_kiln_notes");
     if (spec.type === "MarkdownNote") {
       node.pos = [0, 30];
       node.setSize([right, 120]);
       continue;
     }
-    const height = Math.max(node.computeSize()[1], heights[spec.type] ?? 0);
+    const height = Math.max(node.h3KilnLeast, heights[spec.type] ?? 0);
     node.pos = [spec.column * (WIDTH + GAP), top];
     node.setSize([WIDTH, height]);
     bottoms[spec.column] = top + height + GAP + (room[spec.type] ?? 0);
@@ -437,7 +437,7 @@ def screenshot(page: Page) -> None:
     page.get_by_text("Job completed").wait_for()
     page.get_by_text("Job completed").wait_for(state="hidden")
     (ROOT / "docs/images").mkdir(exist_ok=True)
-    page.screenshot(path=ROOT / "docs/images/graph.png", clip={"x": 60, "y": 96, "width": 1100, "height": 740})
+    page.screenshot(path=ROOT / "docs/images/graph.png", clip={"x": 60, "y": 96, "width": 955, "height": 740})
 
 
 def main() -> None:
@@ -447,7 +447,7 @@ def main() -> None:
         base = Path(name)
         link(base / "custom_nodes/h3-kiln", ROOT)
         with (
-            Server(comfyui_for_tests(), base, ["--cpu", "--preview-method=auto"]) as server,
+            Server(comfyui_for_tests(), base, ["--cpu", "--preview-method=auto"], {"H3_KILN_CACHE_DIR": f"{name}/cache"}) as server,
             open_frontend(server, 1440, 900) as page,
         ):
             for number, (describe, picture) in enumerate(thumbnails().items()):

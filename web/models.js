@@ -56,6 +56,9 @@ app.registerExtension({
   name: "h3-kiln.models",
   afterConfigureGraph: checkSoon,
   refreshComboInNodes: checkSoon,
+  setup() {
+    api.addEventListener("execution_start", checkSoon); // the files may have come, or a script may have set the names
+  },
   nodeCreated(node) {
     if (!(node.comfyClass in KINDS)) return;
     checkSoon();
