@@ -24,6 +24,7 @@ from .header import Entry, File, Packed, Piece
 THREADS = min(12, 2 * (os.cpu_count() or 1))
 CHUNK = 4 * 2**20
 ALIGN = 4096
+SERIAL = 32768  # torch copies this many values on the calling thread
 BUFFER_BYTES = THREADS * (CHUNK + 2 * ALIGN)
 
 _pool = ThreadPoolExecutor(THREADS, thread_name_prefix="h3-kiln-read")
@@ -94,19 +95,28 @@ def _copy(piece: Piece, slot: list[torch.Tensor], stream: "torch.cuda.Stream | N
     with selected(target.device):  # or pinning would make a context on the first GPU
         buffer = _buffer(stream is not None)
     _fill(piece.file, piece.offset - lead, memoryview(buffer.numpy()), lead + nbytes)  # type: ignore[arg-type]
-    source = buffer[lead : lead + nbytes]
+    # No large CPU operation may run here. It would leave an OpenMP team under each of our threads, and with more
+    # of those than cores, OpenMP sleeps between operations, which slows all of torch in this process.
     if target.dtype == piece.dtype and target.device.type == "cpu":
-        # torch's own copy would start a team of threads under each of ours.
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), nbytes)
+        ctypes.memmove(target.data_ptr(), buffer.data_ptr() + lead, nbytes)
         return
     if lead % piece.dtype.itemsize:
-        source = source.clone()
-    if stream is not None:
-        with torch.cuda.stream(stream):
-            target.copy_(source.view(piece.dtype))
-    else:
-        with _device_copy:  # MPS is not safe across threads
-            target.copy_(source.view(piece.dtype))
+        ctypes.memmove(buffer.data_ptr(), buffer.data_ptr() + lead, nbytes)
+        lead = 0
+    source = buffer[lead : lead + nbytes].view(piece.dtype)
+    if target.device.type == "cpu":
+        _convert(source, target)
+        return
+    if target.dtype != piece.dtype:
+        source = _convert(source, torch.empty(piece.count, dtype=target.dtype))
+    with _device_copy if stream is None else torch.cuda.stream(stream):  # MPS is not safe across threads
+        target.copy_(source)
+
+
+def _convert(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    for part, values in zip(target.split(SERIAL), source.split(SERIAL), strict=True):
+        part.copy_(values)
+    return target
 
 
 def _fill(file: File, start: int, view: memoryview, needed: int) -> None:

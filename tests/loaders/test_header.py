@@ -4,8 +4,11 @@ import json
 import os
 import pickle
 import random
+import threading
 import time
 import timeit
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import safetensors
@@ -184,3 +187,17 @@ def test_a_file_that_changes_after_its_header_is_read_is_refused(tmp_path):
     os.truncate(tmp_path / "file", 10)
     with pytest.raises(KilnError, match="changed after it was opened"):
         read(tensors, CPU)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads through /proc")
+def test_converting_leaves_no_openmp_team_under_the_readers(tmp_path):
+    """With more such threads than cores, every later CPU operation in the process is slower."""
+    values = torch.randn(3 * reader.CHUNK // 4 + 5)
+    entry = {"dtype": "F32", "shape": [len(values)], "data_offsets": [0, 4 * len(values)]}
+    save = write(tmp_path / "a.safetensors", json.dumps({"t": entry}).encode().ljust(201), raw(values))  # misaligned
+    with ThreadPoolExecutor(reader.THREADS) as fresh, mock.patch.object(reader, "_pool", fresh):
+        before = set(os.listdir("/proc/self/task"))
+        converted = read(read_header(save).tensors, CPU, torch.bfloat16)["t"]
+        added = set(os.listdir("/proc/self/task")) - before
+        assert added and added <= {str(thread.native_id) for thread in threading.enumerate()}
+    assert torch.equal(converted, values.bfloat16())

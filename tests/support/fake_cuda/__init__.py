@@ -125,7 +125,7 @@ def _kernels(gpu, module, pack):
     reader, budget = module(f"{pack}.loaders.safetensors.reader"), module(f"{pack}.memory.budget")
     fill = reader._fill
     reader._fill = lambda file, start, view, needed: None if needed > 2**20 else fill(file, start, view, needed)
-    reader.CHUNK, reader._local = 2**28, type(reader._local)()
+    reader.CHUNK, reader.SERIAL, reader._local = 2**28, 2**28, type(reader._local)()
     budget._cgroup_limits = lambda: ()
 
     def seconds(work, device):
