@@ -36,6 +36,11 @@ def weight_slices(shape: tuple[int, ...], device: str) -> Iterator[slice]:
     return row_chunks(shape, 1 << 26 if device == "cuda" else min(1 << 23, 1024 * shape[1]))
 
 
+def widened_slices(shape: tuple[int, ...], device: str) -> Iterator[slice]:
+    """The same for a float32 matmul. A CPU's is fastest while the slice is still in its cache."""
+    return row_chunks(shape, 256 * shape[1]) if device == "cpu" else weight_slices(shape, device)
+
+
 def decoding_chunks(rows: slice, columns: int, device: str) -> Iterator[tuple[slice, slice]]:
     """Parts of a weight slice that are decoded together, as (rows of the slice, rows of the weight)."""
     count = rows.stop - rows.start

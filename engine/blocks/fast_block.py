@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from ..adapters import HADAMARD_RANK, RANK_MULTIPLE
-from ..chunks import tile_elements, weight_slices
+from ..chunks import tile_elements, weight_slices, widened_slices
 from ..formats.base import decoding_bytes
 from ..kernels.attention import SLICED_ROWS
 from ..kernels.kernel_set import KernelSet
@@ -71,10 +71,10 @@ class FastBlocks:
 def _project_bytes(kernels: KernelSet, rows: int, outputs: int, inputs: int) -> int:
     """A linear layer's result and temporaries."""
     part = next(weight_slices((outputs, inputs), kernels.device)).stop
-    wide = kernels.dense == "widened"
+    wide, narrow = kernels.dense == "widened", next(widened_slices((outputs, inputs), kernels.device)).stop
     result = 2 * rows * outputs
     # In fp32: x, a slice of the weight and its product. Natively, a CPU packs the operands into a scratch buffer.
-    dense = 4 * (rows * inputs + part * inputs + rows * part) + 2 * rows * part if wide else 0
+    dense = 4 * (rows * inputs + narrow * inputs + rows * narrow) + 2 * rows * narrow if wide else 0
     if kernels.precision == "bf16":
         return result + dense
     decoding = decoding_bytes((outputs, inputs), kernels.device)

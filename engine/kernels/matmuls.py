@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ..adapters import LowRank
-from ..chunks import tiles, weight_slices
+from ..chunks import tiles, weight_slices, widened_slices
 from ..formats.base import Quantised, rotate
 
 Tensor = torch.Tensor
@@ -13,7 +13,7 @@ Tensor = torch.Tensor
 def widened(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LowRank | None = None) -> Tensor:
     flat = x.reshape(-1, x.shape[-1]).float()
     result, low = x.new_empty(len(flat), len(weight)), F.linear(flat, lora.down.float()) if lora else None
-    for rows in weight_slices(weight.shape, x.device.type):
+    for rows in widened_slices(weight.shape, x.device.type):
         part = F.linear(flat, weight[rows].float(), None if bias is None else bias[rows].float())
         result[:, rows] = part if lora is None or low is None else part.addmm_(low, lora.up[rows].float().T)
         del part
@@ -37,7 +37,8 @@ def rotated(x: Tensor, matrix: Quantised, dtype: torch.dtype, keep: torch.dtype 
 
 def decoded(x: Tensor, matrix: Quantised, dtype: torch.dtype) -> Tensor:
     """Only the weights are quantised; the matmul is in `dtype`."""
-    result, slices = x.new_empty(len(x), matrix.shape[0]), list(weight_slices(matrix.shape, x.device.type))
+    cut = widened_slices if dtype == torch.float32 else weight_slices
+    result, slices = x.new_empty(len(x), matrix.shape[0]), list(cut(matrix.shape, x.device.type))
     x = rotated(x, matrix, dtype, dtype)
     buffer = x.new_empty(slices[0].stop, matrix.shape[1])
     for rows in slices:
