@@ -2,12 +2,12 @@
 
 The transformer has 21 blocks of the released proportions at a fifth of the width, with random weights, so sampling is
 over nine tenths of the work. Each picture has a new prompt and ends as a PNG on disk. The contenders take turns.
+Ours is timed from the POST to ComfyUI's report of success, and stock from its call to its saved PNG.
 Where the pack widens its linear layers to float32, stock's are widened too, by the same function.
 """
 
 import argparse
 import functools
-import io
 import statistics
 import tempfile
 import time
@@ -60,14 +60,22 @@ def write_lora(path: Path, rank: int) -> None:
     save_file(tensors, path)
 
 
-def ours(server: Comfy, prompt: str, lora: bool = False, **settings: object) -> None:
+def ours(server: Comfy, prompt: str, lora: bool = False, **settings: object) -> float:
     nodes = graph("wide", prompt, **settings)
     nodes["save"]["class_type"] = "H3KilnSave"
     if lora:
         nodes["lora"] = node("H3KilnLoRA", transformer=["transformer", 0], lora="style.safetensors", strength=1.0)
         nodes["sampler"]["inputs"]["transformer"] = ["lora", 0]
-    if error := server.run(nodes).error:
-        raise SystemExit(error)
+    started, result = time.time(), server.run(nodes)
+    if result.error:
+        raise SystemExit(result.error)
+    return result.finished - started
+
+
+def stock(pipe: object, prompt: str, path: Path, **size: int) -> float:
+    started = time.time()
+    Image.fromarray(oracle.run(pipe, prompt, **size)[0]).save(path, compress_level=4)  # Save Image's level
+    return time.time() - started
 
 
 def main() -> None:
@@ -90,20 +98,16 @@ def main() -> None:
             last = server.get("/h3-kiln/status")["last_run"]
             if last["kernels"]["dense"] != "native":
                 widen(pipe.transformer, pipe.vae.decoder)
-            ways["stock"] = lambda prompt: Image.fromarray(oracle.run(pipe, prompt, **size)[0]).save(
-                io.BytesIO(), "png", compress_level=4
-            )
+            ways["stock"] = lambda prompt: stock(pipe, prompt, base / "stock.png", **size)
             ways["stock"]("to warm up")
             times: dict[str, list[float]] = {case: [] for case in ways}
             for turn in range(args.rounds):
                 for number, (case, way) in enumerate(ways.items()):
                     time.sleep(1)  # ComfyUI collects garbage after a job
-                    started = time.perf_counter()
-                    way(PROMPT.format(f"{turn}{number}"))
-                    times[case].append(time.perf_counter() - started)
+                    times[case].append(way(PROMPT.format(f"{turn}{number}")))
     print(common.hardware(), last["kernels"])
     ratios = {
-        case: [own / stock for own, stock in zip(found, times["stock"], strict=True)] for case, found in times.items()
+        case: [own / other for own, other in zip(found, times["stock"], strict=True)] for case, found in times.items()
     }
     rows = [
         [case, statistics.median(times[case]), statistics.median(each), f"{min(each):.2f} to {max(each):.2f}"]

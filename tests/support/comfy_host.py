@@ -23,6 +23,7 @@ class Result:
     error: str | None = None  # from validation or from the run; "interrupted" after Cancel
     cached: list = field(default_factory=list)  # ids of the nodes that did not run again
     paths: list = field(default_factory=list)
+    finished: float = 0.0  # when ComfyUI reported success, as time.time()
 
     @property
     def text(self):
@@ -62,8 +63,10 @@ class Comfy(Server):
     def wait(self, prompt_id, timeout=600):
         entry = self.history(prompt_id, timeout)
         paths = self.files(entry)
-        cached = dict(entry["status"]["messages"]).get("execution_cached", {}).get("nodes", [])
-        return Result([read_image(path) for path in paths], entry["outputs"], failure(entry), cached, paths)
+        messages = dict(entry["status"]["messages"])
+        cached = messages.get("execution_cached", {}).get("nodes", [])
+        finished = messages.get("execution_success", {}).get("timestamp", 0) / 1000
+        return Result([read_image(path) for path in paths], entry["outputs"], failure(entry), cached, paths, finished)
 
     def run(self, graph, **fields):
         try:
