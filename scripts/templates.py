@@ -447,7 +447,9 @@ def main() -> None:
         base = Path(name)
         link(base / "custom_nodes/h3-kiln", ROOT)
         with (
-            Server(comfyui_for_tests(), base, ["--cpu", "--preview-method=auto"], {"H3_KILN_CACHE_DIR": f"{name}/cache"}) as server,
+            Server(
+                comfyui_for_tests(), base, ["--cpu", "--preview-method=auto"], {"H3_KILN_CACHE_DIR": f"{name}/cache"}
+            ) as server,
             open_frontend(server, 1440, 900) as page,
         ):
             for number, (describe, picture) in enumerate(thumbnails().items()):

@@ -5,6 +5,7 @@ import { allNodes, show } from "./notes.js";
 
 const KINDS = { H3KilnEncoderLoader: "encoder", H3KilnTransformerLoader: "transformer", H3KilnVAELoader: "vae" };
 const widgetOf = (node, name) => node.widgets.find((widget) => widget.name === name);
+const present = () => new Set([...allNodes()].map(([, node]) => node));
 let timer;
 let latest;
 
@@ -31,10 +32,12 @@ function swap(offers) {
 }
 
 async function check() {
-  const loaders = [...new Set([...allNodes()].map(([, node]) => node))].filter((node) => node.type in KINDS);
+  const loaders = [...present()].filter((node) => node.type in KINDS);
   const asked = (latest = Promise.all(loaders.map(missing)));
   const answers = await asked;
+  const still = present(); // a note on a node that has gone would float over the next workflow
   if (asked !== latest) return;
+  if (!loaders.every((node) => still.has(node))) return checkSoon();
   const offers = loaders.map((node, index) => [node, answers[index]?.installed[0]]).filter(([, name]) => name);
   loaders.forEach((node, index) => {
     const answer = answers[index];

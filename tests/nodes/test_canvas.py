@@ -63,6 +63,30 @@ def test_a_missing_model_is_explained_before_run_and_one_click_takes_the_install
     page.wait_for_function(f"!{NOTES}.join('')")
 
 
+def test_a_late_answer_leaves_no_note_over_the_next_workflow(page):
+    page.evaluate(
+        """() => {
+          const fetchApi = app.api.fetchApi, gate = new Promise((open) => (window.answer = open));
+          window.answers = [];
+          app.api.fetchApi = function (route, ...rest) {
+            const reply = fetchApi.call(this, route, ...rest);
+            if (!route.includes("/missing")) return reply;
+            if (answers.push(reply) === 3) app.api.fetchApi = fetchApi;
+            return gate.then(() => reply);
+          };
+        }"""
+    )
+    load(page, read("text_to_image"))
+    page.wait_for_function("answers.length === 3")
+    page.evaluate(
+        "async (next) => { await Promise.all(answers); await app.loadGraphData(next); answer(); }",
+        read("miniature_demo"),
+    )
+    assert "exception_message" not in page.evaluate(QUEUE)
+    page.get_by_text("Canvas 256x256").first.wait_for()
+    assert page.get_by_text("not on this machine").count() == 0
+
+
 def test_notes_are_plain_text_fit_their_box_stay_with_their_workflow_and_are_never_saved(page, server):
     page.evaluate("window.tabs = {}")
     for name in ("other", "running"):
