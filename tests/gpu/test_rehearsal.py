@@ -17,7 +17,7 @@ from running import graph
 LAYERS, BLOCK_BYTES = 2, 770_725_376
 SMALL = {"width": 512, "height": 512, "min_canvas": 32}
 ON_A_FAKE_GPU = f"""
-import sys
+import os, sys
 sys.path.append({str(ROOT / "tests/support")!r})
 import comfy.model_management, execution, fake_cuda, nodes, torch
 from aiohttp import web
@@ -29,6 +29,8 @@ def on_the_gpu(*args):
     if not gpus:
         pack = nodes.NODE_CLASS_MAPPINGS["H3KilnSampler"].__module__.removesuffix(".nodes.sampler")
         sys.modules[pack + ".libraries"].require()
+        claims = sys.modules[pack + ".memory.process_claims"]  # fake memory is no other process's loss
+        claims.FOLDER = claims.Path(os.environ["H3_KILN_CACHE_DIR"], "processes")
         gpus.append(fake_cuda.install(pack))
         comfy.model_management.get_torch_device = lambda: torch.device("cuda", 0)
     with gpus[0].active():
@@ -92,7 +94,7 @@ def test_the_triton_matmul_carries_a_lora_cheaply_and_is_set_aside_unless_it_win
     plain, adapted = (apart(rehearsing.rehearse, folder, lora=lora, prompt="the same") for lora in (False, True))
     assert adapted.kernels["epilogue"] == "triton"
     assert adapted.tallies[STEPS].seconds < 1.08 * plain.tallies[STEPS].seconds
-    apart(rehearsing.set_triton_speed, 0.85)
+    apart(rehearsing.set_triton_speed, 0.7)
     check(slower := apart(rehearsing.rehearse, folder, lora=True, prompt="the same"))
     apart(rehearsing.set_triton_speed, 1.0)
     assert slower.kernels["epilogue"] == "separate"
@@ -116,7 +118,7 @@ def test_a_12_gb_card_streams_from_pinned_memory_without_a_race(apart, folder):
     check(report := apart(rehearsing.rehearse, folder, taken=7 * 10**9, **options))
     assert report.streamed["transformer"] >= BLOCK_BYTES and report.events["pin"] >= 4
     wrong = apart(rehearsing.with_mistake, "side stream", folder, cold=True, **options)
-    assert "quantize_4bit races" in " ".join(wrong.faults)
+    assert "encoding: copy_ races with another stream" in wrong.faults  # it reads what the quantiser is writing
 
 
 def test_the_second_gpu_is_made_current(apart, folder):

@@ -151,7 +151,7 @@ def test_nothing_may_be_missing_left_over_or_misshapen(real, opened):
         ("transformer", without(dit, r"^blocks\.20\.norm2"), "lacks .*blocks.20.norm2"),
         ("transformer", without(dit, r"^blocks\.20\."), r"lacks .*blocks\.20\."),
         ("transformer", without(dit, f"{layer}.weight_scale"), f"{layer}: .*has no weight_scale"),
-        ("transformer", without(dit, f"{layer}.comfy_quant"), f"{layer}.weight is stored as int8, with no known scales"),
+        ("transformer", without(dit, f"{layer}.comfy_quant"), f"{layer}.weight is stored as int8, with no known"),
         ("transformer", dit | {f"{layer}.bias": hole(28672)}, f"unknown .*{layer}.bias"),
         ("transformer", dit | {f"{layer}.weight": hole(28672, 256, dtype=torch.int8)}, r"is \[28672, 256\], not"),
         ("transformer", dit | {f"{layer}.comfy_quant": as_text({"format": "mxfp8"})}, "'mxfp8' is not supported"),

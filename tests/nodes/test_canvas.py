@@ -178,7 +178,8 @@ def test_bypassed_nodes_pass_their_picture_on_and_a_renumbered_one_gets_a_warnin
 
 def test_a_search_for_minimax_finds_the_nodes(page):
     page.evaluate("app.graph.clear()")
-    page.mouse.dblclick(700, 500)
+    # Not a double click, which a busy machine turns into two clicks.
+    page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
     page.locator("[role=dialog] input").first.fill("minimax h3 image sampler")
     page.locator("[role=dialog]").get_by_text("Kiln").first.wait_for()
 

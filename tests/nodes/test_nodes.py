@@ -135,14 +135,11 @@ def test_a_time_is_forecast_only_from_a_similar_run_and_a_batch_has_one_decode_b
 def test_empty_lists_and_unknown_inputs_get_a_reason(served):
     nodes = graph() | {"lora": node("H3KilnLoRA", transformer=["transformer", 0], strength=1)}
     nodes["sampler"]["inputs"]["transformer"] = ["lora", 0]
-    assert "No lora is chosen" in served.run(nodes).error
+    assert served.run(nodes).error == "Required input is missing: lora"  # core's words
     nodes["lora"]["inputs"]["lora"] = None
     assert "No lora is chosen" in served.run(nodes).error
-    for given in ({}, {"file": None}):
-        assert (
-            "No conditioning is chosen"
-            in served.run(graph() | {"encode": node("H3KilnLoadConditioning", **given)}).error
-        )
+    for given, reason in (({}, "Required input is missing: file"), ({"file": None}, "No conditioning is chosen")):
+        assert reason in served.run(graph() | {"encode": node("H3KilnLoadConditioning", **given)}).error
     assert "Sampler has no input negative. Its inputs are" in served.run(graph(negative=["encode", 0])).error
 
 
