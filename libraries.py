@@ -12,7 +12,7 @@ from typing import Any
 
 from .errors import KilnError
 
-LOWEST = {"diffusers": "0.43", "transformers": "5.27", "bitsandbytes": "0.49"}
+LOWEST = {"diffusers": "0.43", "transformers": "5.5", "bitsandbytes": "0.49"}
 _NEEDED = {
     "huggingface_hub": ("HfApi",),
     "transformers": ("Qwen3VLModel", "Qwen2Tokenizer", "Qwen2VLImageProcessor"),

@@ -67,6 +67,7 @@ def try_installs(folder: Path, comfyui: Path, lowest: list[str] | None) -> None:
         bounded = [*project["dependencies"], *project["optional-dependencies"]["cluster"]]
         pins = [each.replace(">=", "==") for each in bounded if ">=" in each]
         checkout = clone.rename(folder / "checkout")
+        call(*pip, "uninstall", "--yes", "kernels")  # it came with the newest transformers, and breaks the lowest
         call(*pip, "install", *pins, "--editable", f"{checkout}[cluster,dev]")
         os.chdir(checkout)
         os.environ["COMFYUI_PATH"] = str(comfyui)

@@ -134,7 +134,8 @@ class Tasks:
     def _pictures(self, own: dict[str, Any], first: Path | None) -> dict[str, Any]:
         if {"image", "images"} <= own.keys():
             raise KilnError("It has both image and images. Give one list, as images.")
-        pictures = dict(self.pictures) | {name: self._path(own.pop(name)) for name in ("start", "mask") if name in own}
+        pictures: dict[str, Any] = dict(self.pictures)
+        pictures |= {name: self._path(own.pop(name)) for name in ("start", "mask") if name in own}
         if (named := own.pop("images", own.pop("image", None))) is not None:
             pictures["images"] = [*map(self._path, named if isinstance(named, list) else [named])]
         return pictures | {"images": [first, *pictures["images"]]} if first else pictures

@@ -27,7 +27,8 @@ class Previewer:
         colours = torch.rand(1, 3, PATCHES, PATCHES, generator=torch.Generator().manual_seed(0))
         chart = F.interpolate(colours.mul_(3).sub_(1).clamp_(0.05, 0.95).mul_(255), size=CHART_SIDE)
         latent = encode(decode(encode(chart[0].permute(1, 2, 0).byte().contiguous())))
-        pixels = F.adaptive_avg_pool2d(decode(latent).permute(2, 0, 1).float(), latent.shape[2:]).flatten(1).T
+        height, width = latent.shape[2:]
+        pixels = F.adaptive_avg_pool2d(decode(latent).permute(2, 0, 1).float(), (height, width)).flatten(1).T
         inputs = F.pad(latent[0].flatten(1).T, (0, 1), value=1.0)
         ridge = 1e-3 * len(inputs) * torch.eye(inputs.shape[1])
         return torch.linalg.pinv(inputs.T @ inputs + ridge) @ inputs.T @ pixels
