@@ -66,6 +66,14 @@ def test_the_fast_vae_encoder_gives_stocks_moments_over_several_tiles(plain):
     assert fast.shape == stock.shape and distance(fast, stock) < 1e-4
 
 
+def test_the_compiled_vae_gives_the_eager_ones_picture(plain, monkeypatch):
+    eager = make(plain)
+    monkeypatch.setenv("H3_KILN_KERNELS", "vae=compiled")
+    compiled = make(plain)
+    assert (eager.kernels["vae"], compiled.kernels["vae"]) == ("eager", "compiled")
+    assert (eager.pixels.int() - compiled.pixels.int()).abs().max() <= 3
+
+
 @pytest.mark.parametrize("roomy", [True, False])
 def test_the_transformer_is_read_beside_the_encoder_only_where_all_fits(plain, empty_cache, monkeypatch, roomy):
     expected, loads, load = make(plain, encoder="nf4").pixels[0].numpy().tobytes(), [], Residency.load
