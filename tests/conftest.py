@@ -24,6 +24,14 @@ spec.loader.exec_module(sys.modules["h3_kiln"])
 pytest_plugins = ["model_fixtures"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_claims(tmp_path_factory):
+    """Other processes' claims would count against the memory that a test fakes."""
+    from h3_kiln.memory import process_claims
+
+    process_claims.FOLDER = tmp_path_factory.mktemp("processes")
+
+
 @pytest.fixture(scope="session")
 def comfyui_path():
     return comfyui_for_tests()
