@@ -25,6 +25,8 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
+from h3_kiln.pipeline.pictures import outputs
+
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "scripts"))
 from install import comfyui_for_tests  # noqa: E402
@@ -74,7 +76,7 @@ def overhead(url, size, seed):
     engine = sum(stage["seconds"] for stage in ask(f"{url}/status")[1]["last_run"]["stages"])
     image = Image.open(io.BytesIO(png)).copy()
     started = time.perf_counter()
-    image.save(io.BytesIO(), "png", compress_level=4)
+    outputs.encode(image)
     encoding = time.perf_counter() - started
     return engine, encoding, waited - engine - encoding, waited - graph_seconds(url, engine + encoding)
 
