@@ -1,7 +1,9 @@
 from comfy_api.latest import ComfyExtension, io
 
-from . import cluster, core, encode, framing, loaders, lora, pictures, sampler, saved, schedule, status
+from . import cluster, core, encode, folder, framing, loaders, lora, pictures, sampler, saved, schedule, status
 from .host import routes
+
+MODULES = (loaders, lora, encode, sampler, schedule, framing, pictures, folder, saved, status, core, cluster)
 
 
 class KilnExtension(ComfyExtension):
@@ -9,8 +11,4 @@ class KilnExtension(ComfyExtension):
         routes.add_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [
-            node
-            for module in (loaders, lora, encode, sampler, schedule, framing, pictures, saved, status, core, cluster)
-            for node in module.NODES
-        ]
+        return [node for module in MODULES for node in module.NODES]

@@ -1,76 +1,21 @@
-"""Pictures from a folder, and pictures to files that say how they were made."""
+"""Pictures to files that say how they were made."""
 
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from comfy_api.latest import io
 from PIL import Image
 
 from .. import files
-from ..api.lists.folders import pictures_in
 from ..api.lists.names import safe
 from ..errors import KilnError
-from ..loaders.safetensors.header import File
-from ..pipeline.pictures import images, outputs
-from ..pipeline.pictures.inputs import opaque
+from ..pipeline.pictures import outputs
 from .host import folders
 from .host.node import Node, watch
-from .host.progress import NodeProgress, to_image
 from .sockets import CATEGORY, provenance_of
-
-
-def _picture(folder: str, number: int, warn: images.Warn) -> tuple[Path, int]:
-    found = pictures_in(folders.input_folder(folder), warn)
-    if number > len(found):
-        raise KilnError(f"{folder} has {len(found)} pictures, and number is {number}: the folder is done. Set it to 1.")
-    return found[number - 1], len(found)
-
-
-class H3KilnLoadFromFolder(Node):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        counting = "Which picture, by name. It counts up, so set Run's count to the number of pictures."
-        return io.Schema(
-            node_id="H3KilnLoadFromFolder",
-            display_name="H3 Kiln Load From Folder",
-            category=CATEGORY,
-            description="One picture of a folder for each run, with its name. Only that one is held in memory.",
-            inputs=[
-                io.String.Input("folder", default="photos", tooltip="Inside ComfyUI's input folder."),
-                io.Int.Input(
-                    "number",
-                    default=1,
-                    min=1,
-                    max=10**6,
-                    control_after_generate=io.ControlAfterGenerate.increment,
-                    tooltip=counting,
-                ),
-            ],
-            outputs=[
-                io.Image.Output(display_name="image", tooltip="Upright, and in sRGB."),
-                io.String.Output(display_name="name", tooltip="The file's name without its ending, for Save Image."),
-            ],
-            has_intermediate_output=True,
-        )
-
-    @classmethod
-    def fingerprint_inputs(cls, folder: str | None = None, number: int | None = None) -> object:
-        try:
-            return repr(File.at(_picture(folder or "", number or 10**7, lambda _: None)[0]))
-        except KilnError:
-            return float("nan")
-
-    @classmethod
-    def execute(cls, folder: str, number: int) -> io.NodeOutput:
-        path, count = _picture(folder, number, (progress := NodeProgress()).warn)
-        image = opaque(images.decode(path, path.name, progress.warn), path.name, progress.warn)
-        pixels = to_image(torch.from_numpy(np.array(image)))[None]
-        return io.NodeOutput(pixels, path.stem, ui=progress.ui(f"{path.name}, {number} of {count}"))
 
 
 def _encoded(pictures: torch.Tensor, format: str, quality: int, texts: list[dict[str, str]]) -> list[bytes]:
@@ -149,4 +94,4 @@ class H3KilnSave(Node):
         return io.NodeOutput(ui={"images": shown})
 
 
-NODES = [H3KilnSave, H3KilnLoadFromFolder]
+NODES = [H3KilnSave]
