@@ -4,6 +4,7 @@ ComfyUI imports the pack under a name made from its path, so a pickle of one of 
 """
 
 import io
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from PIL import Image
 
 from ..engine.conditioning import Conditioning, EncodedReference, EncoderIdentity, Outline, Reference, Segment
 from ..engine.pictures.start import Start
+from ..engine.size import Size
 from ..pipeline.job import Job
 from ..pipeline.request import Request
 from . import consistency
@@ -36,12 +38,20 @@ def to_image(pixels: torch.Tensor) -> Image.Image:
     return Image.fromarray(pixels.numpy())
 
 
+def _plain(value: Any) -> Any:
+    """With each `Size` as a plain tuple."""
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
 def from_job(job: Job, index: int) -> Plain:
     """One picture of the job."""
     models = {"transformer": consistency.describe(job.transformer), "vae": consistency.describe(job.vae)}
     conditioning = dict(vars(job.conditioning), encoder=vars(job.outline.encoder))
     if isinstance(job.conditioning, Conditioning):
         conditioning |= {name: [*map(vars, conditioning[name])] for name in ("segments", "references", "encoded")}
+    conditioning = _plain(conditioning)
     request = job.request.single(job.request.seeds[index]).settings | {"sigmas": job.request.sigmas}
     start, upscaler = (
         job.start and vars(job.start.item(index)),
@@ -56,12 +66,16 @@ def to_job(plain: Plain) -> Job:
     conditioning: Conditioning | Outline
     if "segments" in given:
         segments = tuple(Segment(**segment) for segment in given["segments"])
-        references = tuple(Reference(**each) for each in given["references"])
+        references = tuple(Reference(**each | {"size": Size(*each["size"])}) for each in given["references"])
         conditioning = Conditioning(
-            segments, references, encoder, tuple(EncodedReference(**each) for each in given["encoded"])
+            segments,
+            references,
+            encoder,
+            tuple(EncodedReference(**each | {"size": Size(*each["size"])}) for each in given["encoded"]),
         )
     else:
-        conditioning = Outline(**given | {"encoder": encoder})
+        sizes, first = tuple(Size(*each) for each in given["references"]), given["first_picture"]
+        conditioning = Outline(encoder, given["tokens"], sizes, first and Size(*first))
     transformer, vae = consistency.reopen(plain["transformer"]), consistency.reopen(plain["vae"])
     start, upscaler = (
         plain["start"] and Start(**plain["start"]),

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .size import Size
+
 IMAGE_TAG, TEXT_TAG = 0, 1
 BOTH, ENCODER_ONLY = "both", "encoder only"
 USES = (BOTH, ENCODER_ONLY)
@@ -23,7 +25,7 @@ class Segment:
 @dataclass(frozen=True, eq=False, repr=False)
 class Reference:
     pixels: torch.Tensor  # [height, width, 3], uint8, at the size that the VAE gets
-    size: tuple[int, int]  # the source's own (width, height)
+    size: Size  # the source's own
     use: str = BOTH
 
 
@@ -33,7 +35,7 @@ class EncodedReference:
 
     values: torch.Tensor  # [1, channels, height, width], normalised; or, with `moments`, the VAE's own posterior
     moments: bool
-    size: tuple[int, int]  # (width, height) in pixels
+    size: Size  # in pixels
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Outline:
 
     encoder: EncoderIdentity
     tokens: int
-    references: tuple[tuple[int, int], ...] = ()  # (width, height) of those that the VAE sees
-    first_picture: tuple[int, int] | None = None
+    references: tuple[Size, ...] = ()  # of those that the VAE sees
+    first_picture: Size | None = None
 
     @property
     def outline(self) -> "Outline":
@@ -71,9 +73,8 @@ class Conditioning:
 
     @property
     def outline(self) -> Outline:
-        sizes = [(r.pixels.shape[1], r.pixels.shape[0]) for r in self.latent_references] + [
-            r.size for r in self.encoded
-        ]
+        sizes = [Size.of_pixels(reference.pixels) for reference in self.latent_references]
+        sizes += [reference.size for reference in self.encoded]
         first = next((r.size for group in (self.references, self.encoded) for r in group), None)
         return Outline(self.encoder, self.tokens, tuple(sizes), first)
 

@@ -10,6 +10,7 @@ from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3
 from diffusers.modular_pipelines.minimax_h3_image.before_denoise import build_image_packed_sequence
 
 from .conditioning import IMAGE_TAG
+from .size import Size
 from .weights import Block, TransformerConfig
 
 MODALITIES = 3
@@ -42,13 +43,13 @@ class BlockRunner(Protocol):
 def lay_out(
     config: TransformerConfig,
     tags: torch.Tensor,
-    references: Sequence[tuple[int, int]],
-    target: tuple[int, int],
+    references: Sequence[Size],
+    target: Size,
     device: torch.device,
 ) -> Layout:
-    """`references` and `target` are latent (height, width)."""
+    """`references` and `target` are in latent pixels."""
     positions, kinds, _, _, reference_rows = build_image_packed_sequence(
-        tags, list(references), *target, config.patch_size, IMAGE_TAG
+        tags, [size.shape for size in references], *target.shape, config.patch_size, IMAGE_TAG
     )
     target_start = len(tags) + reference_rows
     kinds[len(tags) : target_start] += MODALITIES

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from .adapters import Branches
+from .size import Size
 
 Tensors = dict[str, torch.Tensor]
 
@@ -142,10 +143,10 @@ class TransformerConfig:
         attention = dict.fromkeys("qkv", (inner, hidden)) | {"out": (hidden, inner)}
         return attention | {"value": (ffn, hidden), "gate": (ffn, hidden), "down": (hidden, ffn)}
 
-    def whole_patches(self, size: tuple[int, int]) -> tuple[int, int]:
-        """A latent's (height, width) without the rim that fills no patch."""
+    def whole_patches(self, size: Size) -> Size:
+        """A latent's size without the rim that fills no patch."""
         _, high, wide = self.patch_size
-        return size[0] // high * high, size[1] // wide * wide
+        return Size(size.width // wide * wide, size.height // high * high)
 
     @property
     def refiner_units(self) -> list[str]:

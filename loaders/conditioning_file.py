@@ -11,6 +11,7 @@ from safetensors.torch import save as serialise
 from .. import files
 from ..engine.conditioning import USES, Conditioning, EncoderIdentity, Reference, Segment
 from ..engine.pictures.references import MAX_PICTURES, MIN_SIDE
+from ..engine.size import Size
 from ..engine.weights import Tensors
 from ..errors import KilnError
 from .safetensors.header import read_header
@@ -74,7 +75,7 @@ def _assemble(facts: Any, tensors: Tensors) -> Conditioning:
         pixels, (width, height) = tensors.pop(f"reference.{i}.pixels"), map(int, about["size"])
         _expect(pixels.dtype == torch.uint8 and pixels.shape[2:] == (3,), "a reference is not 8-bit RGB")
         _expect(min(width, height, *pixels.shape[:2]) >= MIN_SIDE and about["use"] in USES, "a reference is invalid")
-        references.append(Reference(pixels, (width, height), about["use"]))
+        references.append(Reference(pixels, Size(width, height), about["use"]))
     _expect(any(s.start <= 0 and s.stop is None for s in segments), "no segment applies to every step")
     _expect(len(references) <= MAX_PICTURES and not tensors, "it has too many tensors")
     return Conditioning(tuple(segments), tuple(references), encoder)

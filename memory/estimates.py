@@ -10,11 +10,10 @@ from ..engine.chunks import weight_slices
 from ..engine.formats import FORMATS
 from ..engine.formats.base import decoding_bytes
 from ..engine.kernels.kernel_set import KernelSet
+from ..engine.size import Size
 from ..engine.vae import encoder, tiles
 from ..engine.vae.autoencoder import Config, ratio
 from ..engine.weights import TransformerConfig
-
-Size = tuple[int, int]
 
 
 def _with_overhead(tensors: int, device: torch.device, churn: float = 1.0) -> int:

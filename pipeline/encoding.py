@@ -9,6 +9,7 @@ from PIL import Image
 from ..engine.conditioning import BOTH, Conditioning, Outline, Reference, Segment
 from ..engine.pictures.references import Picture
 from ..engine.progress import Progress
+from ..engine.size import Size
 from ..engine.text import encoder as qwen
 from ..engine.text import prompt as prompts
 from ..engine.weights import Tensors, Weights
@@ -46,7 +47,7 @@ class Encoding:
         if (pictures or soft_start) and encoder.no_vision:
             raise KilnError(f"Pictures and soft_start need the encoder's vision tower, but {encoder.no_vision}")
         sizes = [picture.sizes(encoder.limits, f"Picture {n}") for n, picture in enumerate(pictures, 1)]
-        self._pictures = [(picture, size) for picture, (size, _) in zip(pictures, sizes, strict=True)]
+        self._pictures = [(picture, Size(*size)) for picture, (size, _) in zip(pictures, sizes, strict=True)]
         for number, picture in enumerate(pictures, 1):
             if picture.transparent:
                 warn(f"Picture {number} has transparency. The model sees the colours beneath it, not alpha.")
@@ -62,7 +63,7 @@ class Encoding:
             encoder.identity,
             sum(len(passage.ids) for passage in self.passages),
             tuple(size for picture, size in self._pictures if picture.use == BOTH),
-            pictures[0].image.size if pictures else None,
+            Size(*pictures[0].image.size) if pictures else None,
         )
 
     def _passage(self, prompt_ids: list[int], views: list[torch.Tensor], stop: int | None = None) -> Passage:
@@ -76,7 +77,7 @@ class Encoding:
 
     def conditioning(self, embed: Callable[[Passage], torch.Tensor]) -> Conditioning:
         segments = tuple(Segment(embed(each), torch.tensor(each.tags), stop=each.stop) for each in self.passages)
-        references = tuple(Reference(p.resized(size), p.image.size, p.use) for p, size in self._pictures)
+        references = tuple(Reference(p.resized(size), Size(*p.image.size), p.use) for p, size in self._pictures)
         return Conditioning(segments, references, self.encoder.identity, prompt=self.prompt)
 
 

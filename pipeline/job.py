@@ -126,14 +126,13 @@ class Job:
         return self.request.canvas(self.size, self.multiple)
 
     @property
-    def latent(self) -> tuple[int, int]:
-        """(height, width)"""
-        return self.canvas[1] // self.vae.ratio, self.canvas[0] // self.vae.ratio
+    def latent(self) -> Size:
+        return self.canvas.divided(self.vae.ratio)
 
     @property
-    def draft_latent(self) -> tuple[int, int]:
+    def draft_latent(self) -> Size:
         _, high, wide = self.transformer.config.patch_size
-        return -(-self.latent[0] // (2 * high)) * high, -(-self.latent[1] // (2 * wide)) * wide
+        return Size(math.ceil(self.latent.width / (2 * wide)) * wide, math.ceil(self.latent.height / (2 * high)) * high)
 
     @cached_property
     def schedule(self) -> Schedule:

@@ -10,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from ..engine.kernels.kernel_set import Attention
 from ..engine.pictures.sizes import MAX_MEGAPIXELS, MAX_RATIO, MEGAPIXEL
+from ..engine.size import Size
 from ..engine.text.prompt import check_prompt
 from ..errors import KilnError
 from .fields import Fields
@@ -21,8 +22,6 @@ MAX_SIGMAS = 200
 START, MASK = "The start", "The mask"
 MAX_TOTAL_PIXELS = 200_000_000  # of the pictures that it brings
 MASK_MARGIN = 128
-
-Size = tuple[int, int]  # (width, height)
 
 
 def random_seed() -> int:
@@ -203,17 +202,17 @@ class Request(Fields):
     def size(self, picture: Size | None) -> Size:
         """The output's, given that of the picture to follow. With one side at 0, it keeps that one's proportions."""
         if not self.follows_picture:
-            return self.width, self.height
+            return Size(self.width, self.height)
         if picture is None:
             raise KilnError("A width or height of 0 follows Picture 1, but there is none. Set both, or add a picture.")
         scale = self.width / picture[0] or self.height / picture[1] or 1
         width, height = (max(1, round(side * scale)) for side in picture)
         check_size(width, height, followed=True)
-        return width, height
+        return Size(width, height)
 
     def canvas(self, size: Size, multiple: int) -> Size:
         """The (width, height) that is generated, before it is resized to `size`."""
         from diffusers.modular_pipelines.minimax_h3_image.before_denoise import get_image_canvas_size
 
         height, width = get_image_canvas_size(size[1], size[0], self.min_canvas**2, multiple)
-        return width, height
+        return Size(width, height)

@@ -108,13 +108,13 @@ def sample(
         denoiser: Denoiser, enlarge: solvers.Enlarge, tick: Ticker, seed: int, origin: solvers.Origin
     ) -> torch.Tensor:
         draws = solvers.Noise(seed, device)
-        noise, references = draws.begin((1, config.in_channels, *canvases[0]), posteriors, sizes)
+        noise, references = draws.begin((1, config.in_channels, *canvases[0].shape), posteriors, sizes)
         denoise: solvers.Denoise = functools.partial(denoiser, references=references)
         if previewer:
             denoise = previewer.watching(denoise, tick.pacer, progress.preview)
 
         def after_drafts(draft: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return enlarge(draft, job.latent), draws.draw((1, config.in_channels, *job.latent))
+            return enlarge(draft, job.latent), draws.draw((1, config.in_channels, *job.latent.shape))
 
         x = solvers.sample(
             denoise, schedule, solvers.updates(schedule, seed, device), origin.to(device), noise, after_drafts

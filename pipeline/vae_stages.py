@@ -32,7 +32,7 @@ WORTH_COMPILING = 10**8  # bytes of VAE
 
 
 def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
-    if (pixels.shape[1], pixels.shape[0]) == size:
+    if Size.of_pixels(pixels) == size:
         return pixels
     return torch.from_numpy(np.array(Image.fromarray(pixels.numpy()).resize(size, Image.Resampling.LANCZOS)))
 
@@ -47,7 +47,7 @@ def encode_picture(
     if fast and device.type == "cuda" and vae.component.nbytes > WORTH_COMPILING:
         kernels = choose_kernels(device, None, "bf16", "exact", progress)
     key = key_for(device, vae.component.key, kernels and kernels.vae, content(pixels))
-    stage = needs.of_vae(vae, "encoder", (pixels.shape[1], pixels.shape[0]), fast, device)
+    stage = needs.of_vae(vae, "encoder", Size.of_pixels(pixels), fast, device)
     with CACHE.lock:
         moments = cached_encoding(key, lambda: CACHE.run(stage, device, progress, work))["moments"]
     return autoencoder.Posterior(moments, vae.config)
@@ -56,7 +56,7 @@ def encode_picture(
 def whole_tokens(size: Size, canvas: Size, multiple: int) -> Size:
     """The size next to `size` that is made of whole tokens and is nearest to the canvas in shape."""
     widths, heights = ({max(1, f(side / multiple)) * multiple for f in (math.floor, math.ceil)} for side in size)
-    options = sorted((width, height) for width in widths for height in heights)
+    options = sorted(Size(width, height) for width in widths for height in heights)
     return min(options, key=lambda option: abs(math.log(option[0] * canvas[1] / (option[1] * canvas[0]))))
 
 
@@ -90,7 +90,7 @@ def encode_start(job: Job, device: torch.device, progress: Progress) -> list[Ori
             latent = encode_picture(job.vae, resize(start.pixels[0], job.canvas), job.fast, device, progress).mean()
         # The maximum, so that every latent pixel that the mask touches may change.
         origins.append(
-            Origin(latent, None if start.mask is None else F.adaptive_max_pool2d(start.mask[None], job.latent))
+            Origin(latent, None if start.mask is None else F.adaptive_max_pool2d(start.mask[None], job.latent.shape))
         )
     return origins
 
@@ -125,7 +125,7 @@ def previewer(vae: VaeHandle, kernels: KernelSet | None, device: torch.device, p
         return {"weight": Previewer.fit(encode, decode)}
 
     halves = list(vae.component.units)
-    working = max(needs.of_vae(vae, half, (CHART_SIDE, CHART_SIDE), True, device).working for half in halves)
+    working = max(needs.of_vae(vae, half, Size(CHART_SIDE, CHART_SIDE), True, device).working for half in halves)
     stage = Needs("fitting the preview", vae.component, [], halves, working, one_pass=True)
     key = key_for(device, vae.component.key, "preview from a chart")
     with CACHE.lock:

@@ -11,6 +11,7 @@ from ..conditioning import TEXT_TAG
 from ..devices import synchronize
 from ..formats import to_matrix
 from ..layout import MODALITIES, Layout, lay_out
+from ..size import Size
 from ..weights import Block, TransformerConfig
 
 Tensor = torch.Tensor
@@ -63,7 +64,8 @@ class RandomTensors:
         """Sizes are (height, width) in rows of the sequence."""
         _, high, wide = config.patch_size
         sizes = [(height * high, width * wide) for height, width in (target, *references)]
-        return lay_out(config, torch.full((text,), TEXT_TAG), sizes[1:], sizes[0], self.device)
+        target, *references = (Size(width, height) for height, width in sizes)
+        return lay_out(config, torch.full((text,), TEXT_TAG), references, target, self.device)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

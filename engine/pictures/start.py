@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ...errors import KilnError
+from ..size import Size
 from .masks import cleaned
 from .references import to_images
 
@@ -54,12 +55,12 @@ class Start:
     def __len__(self) -> int:
         return len(self.latents if self.pixels is None else self.pixels)  # type: ignore[arg-type]
 
-    def size(self, ratio: int) -> tuple[int, int]:
-        """(width, height) in pixels."""
+    def size(self, ratio: int) -> Size:
+        """In pixels."""
         if self.latents is not None:
-            return self.latents.shape[3] * ratio, self.latents.shape[2] * ratio
+            return Size.of(self.latents).times(ratio)
         assert self.pixels is not None
-        return self.pixels.shape[2], self.pixels.shape[1]
+        return Size.of_pixels(self.pixels)
 
     def item(self, index: int) -> "Start":
         """For that picture of a batch. A single start or mask serves them all."""

@@ -16,11 +16,11 @@ from ..blocks.stock_block import StockBlocks
 from ..conditioning import Segment
 from ..kernels.kernel_set import KernelSet
 from ..layout import BlockRunner, Layout, lay_out
+from ..size import Size
 from ..weights import Block, Stem, Tables, TransformerConfig, Weights
 from .schedule import Schedule
 
 Tensor = torch.Tensor
-Size = tuple[int, int]  # a latent's (height, width)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Denoiser:
         """The velocity towards the picture, which is x + sigma * velocity. Latents are fp32 [1, channels, h, w]."""
         model, config, stem = self.model, self.model.config, self._stem
         grid, edit, (height, width) = self._schedule.grid, bool(references), x.shape[2:]
-        sequence = self._sequences[self._read[grid.interval(sigma)], (height, width)]
+        sequence = self._sequences[self._read[grid.interval(sigma)], Size.of(x)]
         head, steps = self._head(sigma, next_sigma), self._schedule.steps
         runner = sequence.runners(
             model.kernels_at(sequence.layout, sum(start > sigma for start, _ in steps) / len(steps))

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from ..size import Size
 from ..vae.autoencoder import Posterior
 from .schedule import REFERENCE_TIME, Schedule
 
 Tensor = torch.Tensor
 Denoise = Callable[[Tensor, float, float], Tensor]  # (x, sigma, next sigma) -> velocity
 Update = Callable[[Tensor, Tensor, float, float], Tensor]  # (x, velocity, sigma, next sigma) -> the next x
-Enlarge = Callable[[Tensor, tuple[int, int]], Tensor]
+Enlarge = Callable[[Tensor, Size], Tensor]
 
 LCM_NOISE = (1.1, 0.9)  # its strength at the first step and the last
 
@@ -30,11 +31,11 @@ class Noise:
         )
 
     def begin(
-        self, shape: Sequence[int], references: Sequence[Posterior], sizes: Sequence[tuple[int, int]]
+        self, shape: Sequence[int], references: Sequence[Posterior], sizes: Sequence[Size]
     ) -> tuple[Tensor, list[Tensor]]:
         """The picture's noise, and the references' latents cropped to `sizes`. The draws come in stock's order."""
         latents = [reference.sample(self._generator, self._device) for reference in references]
-        latents = [z[..., :height, :width] for z, (height, width) in zip(latents, sizes, strict=True)]
+        latents = [z[..., :height, :width] for z, (width, height) in zip(latents, sizes, strict=True)]
         noise, time = self.draw(shape), torch.tensor(REFERENCE_TIME)
         return noise, [time * z + (1.0 - time) * self.draw(z.shape) for z in latents]
 
@@ -69,8 +70,8 @@ def updates(schedule: Schedule, seed: int, device: torch.device) -> list[Update]
     return [functools.partial(lcm, noise=noise, strength=strength) for strength in strengths]
 
 
-def interpolated(latent: Tensor, size: tuple[int, int]) -> Tensor:
-    return F.interpolate(latent, size, mode="bilinear")
+def interpolated(latent: Tensor, size: Size) -> Tensor:
+    return F.interpolate(latent, size.shape, mode="bilinear")
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,11 @@ class Origin:
     def to(self, device: torch.device) -> "Origin":
         return Origin(*(None if each is None else each.to(device) for each in (self.latent, self.mask)))
 
-    def at_size(self, size: tuple[int, int]) -> "Origin":
-        latent = None if self.latent is None else F.interpolate(self.latent, size, mode="bilinear", antialias=True)
-        return Origin(latent, None if self.mask is None else F.adaptive_max_pool2d(self.mask, size))
+    def at_size(self, size: Size) -> "Origin":
+        latent = (
+            None if self.latent is None else F.interpolate(self.latent, size.shape, mode="bilinear", antialias=True)
+        )
+        return Origin(latent, None if self.mask is None else F.adaptive_max_pool2d(self.mask, size.shape))
 
     def begin(self, noise: Tensor, sigma: float) -> Tensor:
         return sigma * noise if self.latent is None else noised(self.latent, noise, sigma)
@@ -120,7 +123,7 @@ def sample(
     """`noise` has the first step's size. `after_drafts` gives the enlarged draft, and new noise of its size."""
     steps, sigmas, drafts = schedule.steps, schedule.sigmas, schedule.draft_steps
     if drafts:
-        small = origin.at_size((noise.shape[2], noise.shape[3]))
+        small = origin.at_size(Size.of(noise))
         x = solve(
             denoise, small.begin(noise, sigmas[0]), steps[:drafts], [*moves[: drafts - 1], estimate], small, noise
         )

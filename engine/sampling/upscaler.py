@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..size import Size
 from ..weights import Tensors
 
 Tensor = torch.Tensor
 GROUPS = 32
 
 
-def upscale(weights: Tensors, vae_config: Mapping[str, Any], latent: Tensor, size: tuple[int, int]) -> Tensor:
+def upscale(weights: Tensors, vae_config: Mapping[str, Any], latent: Tensor, size: Size) -> Tensor:
     """`weights` has the file's names, with each convolution cut to its middle frame."""
 
     def pair(name: str) -> tuple[Tensor, Tensor]:
@@ -37,7 +38,7 @@ def upscale(weights: Tensors, vae_config: Mapping[str, Any], latent: Tensor, siz
         return x
 
     first, bias = pair("embed.0")
-    factor = (size[0] / latent.shape[2] + size[1] / latent.shape[3]) / 2
+    factor = (size.height / latent.shape[2] + size.width / latent.shape[3]) / 2
     hint = F.linear(F.silu(first[:, 0] * (factor - 1) + bias), *pair("embed.2"))
     # It was trained on latents that had been normalised a second time.
     mean, std = (
@@ -45,5 +46,5 @@ def upscale(weights: Tensors, vae_config: Mapping[str, Any], latent: Tensor, siz
         for name in ("latents_mean", "latents_std")
     )
     x = stage("in_blocks", F.conv2d(((latent - mean) / std).to(first.dtype), *pair("conv_in"), padding="same"))
-    x = stage("out_blocks", F.interpolate(x, size, mode="bilinear"))
+    x = stage("out_blocks", F.interpolate(x, size.shape, mode="bilinear"))
     return conv("conv_out", norm("norm_out", x)).float() * std + mean

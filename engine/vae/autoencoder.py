@@ -16,6 +16,7 @@ from ..kernels import vae_ops
 from ..kernels.kernel_set import KernelSet
 from ..modules import fill, shallow_copy
 from ..progress import Progress, log
+from ..size import Size
 from ..weights import Tensors
 from . import encoder, tiles
 
@@ -39,8 +40,8 @@ class Posterior:
     config: Config | None  # None if `moments` is a plain normalised latent, which draws nothing
 
     @property
-    def size(self) -> tuple[int, int]:
-        return self.moments.shape[2], self.moments.shape[3]
+    def size(self) -> Size:
+        return Size.of(self.moments)
 
     def sample(self, generator: torch.Generator, device: torch.device) -> torch.Tensor:
         if self.config is None:

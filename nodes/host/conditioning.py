@@ -23,7 +23,7 @@ def to_core(conditioning: Conditioning, posteriors: Sequence[Any] = ()) -> list[
     if len(segments) > 1:
         extras[SEGMENTS] = [(len(segment.tags), segment.start, segment.stop) for segment in segments]
     for posterior in posteriors:
-        height, width = (side // 2 * 2 for side in posterior.size)
+        width, height = (side // 2 * 2 for side in posterior.size)
         entry = {"kind": "image", "latent_h": height, "latent_w": width, POSTERIOR: posterior}
         extras.setdefault(REFERENCES, []).append(entry | {"latent": posterior.mean()[:, :, None, :height, :width]})
     return [[torch.cat([segment.embeddings for segment in segments])[None].float(), extras]]
@@ -82,7 +82,7 @@ def from_core(entries: Sequence[Sequence[Any]], channels: int, ratio: int) -> Co
         raise KilnError(f"The conditioning joins prompts with different pictures or encoders, {remedy}")
     identity = EncoderIdentity("of this CONDITIONING", "from core", segments[0].embeddings.shape[1])
     encoded = tuple(
-        EncodedReference(each.moments, each.config is not None, (each.size[1] * ratio, each.size[0] * ratio))
+        EncodedReference(each.moments, each.config is not None, each.size.times(ratio))
         for each in references_of(entries[0][1], channels)
     )
     return Conditioning(tuple(segments), (), identity, encoded)

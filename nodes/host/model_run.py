@@ -14,6 +14,7 @@ from ...engine.devices import Ticker, check_finite
 from ...engine.sampling import solvers
 from ...engine.sampling.denoiser import Denoiser, Transformer
 from ...engine.sampling.schedule import Schedule
+from ...engine.size import Size
 from ...errors import KilnError
 from ...loaders.handles import TransformerHandle
 from ...memory.stage_stats import STAGE_STATS
@@ -42,11 +43,11 @@ _PLAIN_OPTIONS = {
 class Prompt:
     segments: list[Segment]
     posteriors: list[Any]
-    sizes: list[tuple[int, int]]
+    sizes: list[Size]
 
     @property
     def tokens(self) -> int:
-        return sum(len(segment.tags) for segment in self.segments) + sum(h * w // 4 for h, w in self.sizes)
+        return sum(len(segment.tags) for segment in self.segments) + sum(size.area // 4 for size in self.sizes)
 
 
 def _refuse_patches(names: Sequence[str]) -> None:
@@ -69,7 +70,7 @@ class Run:
     def __init__(self, handle: TransformerHandle, schedule: Schedule, seed: int, batch: int, tick: Ticker) -> None:
         self._handle, self._schedule, self._seed, self._batch, self._tick = handle, schedule, seed, batch, tick
         self._prompts: dict[tuple[int, ...], Prompt] = {}
-        self._denoisers: dict[tuple[Prompt, tuple[int, ...]], Denoiser] = {}
+        self._denoisers: dict[tuple[Prompt, Size], Denoiser] = {}
         self._references: dict[tuple[Prompt, int], list[Tensor]] = {}
 
     def prompt_for(self, embeddings: Tensor, extras: Mapping[str, Any]) -> Prompt:
@@ -91,7 +92,7 @@ class Run:
         _refuse_patches(_option_patches(options))
         grid, (height, width), (_, high, wide) = self._schedule.grid, x.shape[-2:], self._handle.config.patch_size
         padded = F.pad(x[:, :, 0].float(), (0, -width % wide, 0, -height % high), "replicate")
-        denoiser, results = self._denoiser(prompt, (padded.shape[2], padded.shape[3])), []
+        denoiser, results = self._denoiser(prompt, Size.of(padded)), []
         for index, (latent, sigma) in enumerate(zip(padded.split(1), sigmas.tolist(), strict=True)):
             sigma, item = grid.snapped(min(sigma, 1)), index % self._batch
             check_sigmas(self._handle, [sigma])
@@ -103,7 +104,7 @@ class Run:
             )
         return torch.cat(results)[:, :, None, :height, :width]
 
-    def _denoiser(self, prompt: Prompt, canvas: tuple[int, int]) -> Denoiser:
+    def _denoiser(self, prompt: Prompt, canvas: Size) -> Denoiser:
         for key, other in self._denoisers.items():
             if key != (prompt, canvas):
                 other.close()  # the budget has room for one to read ahead

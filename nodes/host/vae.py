@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ...engine.pictures.references import MIN_SIDE, to_images
+from ...engine.size import Size
 from ...errors import KilnError
 from . import model_management
 from .progress import CoreNodeProgress, to_image
@@ -48,7 +49,7 @@ class KilnVae:
                 "width]. Use a latent from the H3 Kiln Sampler, or from VAE Encode with this VAE."
             )
         progress, device = CoreNodeProgress(), model_management.device()
-        size = latents.shape[4] * self.downscale_ratio, latents.shape[3] * self.downscale_ratio
+        size = Size.of(latents).times(self.downscale_ratio)
         stage = needs.of_vae(self.handle, "decoder", size, True, device, estimates.results(size, len(latents)))
         kernels = kernel_cache.choose_kernels(device, None, "bf16", "exact", progress)
         pixels = vae_stages.decode(self.handle, latents.float(), size, stage, kernels, device, progress)

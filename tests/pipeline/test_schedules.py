@@ -20,6 +20,7 @@ from h3_kiln.engine.pictures.start import Start
 from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.sampling.schedule import Grid, Schedule
 from h3_kiln.engine.sampling.upscaler import upscale
+from h3_kiln.engine.size import Size
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.models import adaln
@@ -235,7 +236,7 @@ def test_the_upscaler_gives_vllm_omnis_values(tmp_path):
     """They are from its MiniMaxH3LatentResizer3D at 7b88abd, in float32 on the same weights."""
     weights = open_upscaler(at(upscaler_file.save(tmp_path / "upscaler"))).units["network"].read(CPU, lambda: None)
     statistics = {"latents_mean": [0.5] * 24, "latents_std": [2.0] * 24}
-    found = upscale(weights, statistics, NOISE, (8, 8))[0, ::5, 1, 6]
+    found = upscale(weights, statistics, NOISE, Size(8, 8))[0, ::5, 1, 6]
     assert found.tolist() == pytest.approx([1.2717, 1.2063, 1.3332, 0.4287, 0.6088], abs=5e-3)
 
 
