@@ -55,17 +55,26 @@ class FastBlocks:
         chunks = [(r, Span(self.layout.kinds, ((0, r.stop - r.start, 0),), (), 0)) for r in _chunks(0, len(x))]
         return BlockPass(self.config, kernels, block, modulation).run(x, chunks, chunks, kernels.attend)
 
-    def __call__(self, x: Tensor, block: Block, modulation: Tensor, last: bool) -> Tensor:
+    def __call__(self, x: Tensor, block: Block, modulation: Tensor, last: bool, attend: Attend | None = None) -> Tensor:
+        """`attend` replaces this block's attention, and is given every row."""
+        attend = attend or self.attend
         wanted = self._target if last else self._all
         first = wanted[0][0].start if wanted else len(x)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if self.attend or self.kernels.attention == "sol":  # both go by a row's place in the whole sequence
-                return (self.attend or self.kernels.attend)(q, k, v)[first:]
-            return self.kernels.attend(q[first:], k, v)
+        def attend_wanted(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            # A replacement and sparse attention both go by a row's place in the whole sequence.
+            if attend is not None:
+                return attend(q, k, v)[first:].to(q.dtype)
+            if self.kernels.attention == "sol":
+                return self.own_attention(q, k, v)[first:]
+            return self.own_attention(q[first:], k, v)
 
         kind = EpiloguePass if EpiloguePass.serves(self.kernels, block) else BlockPass
-        return kind(self.config, self.kernels, block, modulation.contiguous()).run(x, self._all, wanted, attend)
+        return kind(self.config, self.kernels, block, modulation.contiguous()).run(x, self._all, wanted, attend_wanted)
+
+    def own_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The attention that `attend` replaces."""
+        return self.kernels.attend(q, k, v)
 
 
 def _project_bytes(kernels: KernelSet, rows: int, outputs: int, inputs: int) -> int:

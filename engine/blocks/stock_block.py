@@ -5,63 +5,109 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from diffusers.models.transformers.transformer_minimax_h3_image import (
+    MiniMaxH3ImageAttention,
     MiniMaxH3ImageTokenRefinerBlock,
     MiniMaxH3ImageTransformerBlock,
+    _apply_rotary_emb,
 )
 
 from ..adapters import Base, cast_linear
 from ..layout import Layout
 from ..modules import Call
 from ..weights import Block, Matrix, TransformerConfig
+from .block_pass import Attend
+
+Tensor = torch.Tensor
+# Whatever backend another node pack chose for diffusers, the reference is torch's own attention.
+BACKEND = "native"
+SETTINGS = ("hidden_size", "num_attention_heads", "attention_head_dim", "ffn_dim", "norm_eps", "qk_norm_eps")
 
 
-def _add_branches(y: torch.Tensor, x: torch.Tensor, block: Block, part: str) -> torch.Tensor:
+class StockBlocks:
+    """A `BlockRunner` that builds diffusers' module around each block's weights."""
+
+    def __init__(self, config: TransformerConfig, layout: Layout) -> None:
+        self.config = config
+        self.layout = layout
+
+    def refine(self, x: Tensor, block: Block) -> Tensor:
+        module = self._module(MiniMaxH3ImageTokenRefinerBlock, block)
+        return module(x[None])[0]
+
+    def __call__(self, x: Tensor, block: Block, modulation: Tensor, last: bool, attend: Attend | None = None) -> Tensor:
+        """`attend` replaces this block's attention, and is given every row."""
+        module = self._module(MiniMaxH3ImageTransformerBlock, block, time_embed_dim=1)
+        module.adaln_proj = Call(lambda _: modulation.unbind(1))
+        if attend is not None:
+            module.attn.set_processor(_Processor(attend))
+        return module(x[None], None, self.layout.kinds, (self.layout.cos, self.layout.sin))[0]
+
+    def own_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The attention that `attend` replaces."""
+        return dispatch_attention_fn(q[None], k[None], v[None], backend=BACKEND)[0]
+
+    def _module(self, kind: type, block: Block, **extra: int) -> torch.nn.Module:
+        settings = {name: getattr(self.config, name) for name in SETTINGS}
+        with torch.device("meta"):
+            module = kind(**settings, **extra)
+        attention = module.attn
+        attention.set_attention_backend(BACKEND)
+        for owner, name in ((module, "norm1"), (module, "norm2"), (attention, "norm_q"), (attention, "norm_k")):
+            getattr(owner, name).weight = torch.nn.Parameter(getattr(block, name), requires_grad=False)
+
+        inner = self.config.inner_dim
+        attention.to_q = Call(_linear(block, block.qkv, "q", slice(0, inner)))
+        attention.to_k = Call(_linear(block, block.qkv, "k", slice(inner, 2 * inner)))
+        attention.to_v = Call(_linear(block, block.qkv, "v", slice(2 * inner, 3 * inner)))
+        attention.to_out[0] = Call(_linear(block, block.out, "out"))
+        module.ff.net[0].proj = Call(functools.partial(_value_and_gate, block))
+        module.ff.net[2] = Call(_linear(block, block.down, "down"))
+        return module.eval()
+
+
+class _Processor:
+    """A diffusers attention processor with `attend` in place of the attention itself."""
+
+    def __init__(self, attend: Attend) -> None:
+        self.attend = attend
+
+    def __call__(self, layer: MiniMaxH3ImageAttention, x: Tensor, rotary: tuple[Tensor, Tensor], mask: None) -> Tensor:
+        heads = (layer.heads, layer.head_dim)
+        q = _apply_rotary_emb(layer.norm_q(layer.to_q(x).unflatten(-1, heads)), *rotary)
+        k = _apply_rotary_emb(layer.norm_k(layer.to_k(x).unflatten(-1, heads)), *rotary)
+        v = layer.to_v(x).unflatten(-1, heads)
+        attended = self.attend(q[0], k[0], v[0]).to(x.dtype)
+        return layer.to_out[0](attended.flatten(1)[None])
+
+
+def _add_branches(y: Tensor, x: Tensor, block: Block, part: str) -> Tensor:
+    """`y`, which that part made of `x`, with what its adapters add."""
     base = Base(y, functools.partial(block.weight, part))
     for branch in block.branches.get(part, ()):
         y = y.add(branch(x, cast_linear, base), alpha=branch.scale)
     return y
 
 
-class StockBlocks:
-    def __init__(self, config: TransformerConfig, layout: Layout) -> None:
-        self.config, self.layout = config, layout
+def _linear(block: Block, matrix: Matrix, part: str, rows: slice = slice(None)) -> Callable[[Tensor], Tensor]:
+    """The linear layer of the part that those rows of `matrix` hold."""
 
-    def refine(self, x: torch.Tensor, block: Block) -> torch.Tensor:
-        return self._module(MiniMaxH3ImageTokenRefinerBlock, block)(x[None])[0]
+    def linear(x: Tensor) -> Tensor:
+        return _add_branches(F.linear(x, matrix.dense()[rows]), x, block, part)
 
-    def __call__(self, x: torch.Tensor, block: Block, modulation: torch.Tensor, last: bool) -> torch.Tensor:
-        module = self._module(MiniMaxH3ImageTransformerBlock, block, time_embed_dim=1)
-        module.adaln_proj = Call(lambda _: modulation.unbind(1))
-        return module(x[None], None, self.layout.kinds, (self.layout.cos, self.layout.sin))[0]
+    return linear
 
-    def _module(self, kind: type, block: Block, **extra: int) -> torch.nn.Module:
-        c = self.config
-        sizes = ("hidden_size", "num_attention_heads", "attention_head_dim", "ffn_dim", "norm_eps", "qk_norm_eps")
-        with torch.device("meta"):
-            module = kind(**{name: getattr(c, name) for name in sizes}, **extra)
-        attention = module.attn
-        for owner, name in ((module, "norm1"), (module, "norm2"), (attention, "norm_q"), (attention, "norm_k")):
-            getattr(owner, name).weight = torch.nn.Parameter(getattr(block, name), requires_grad=False)
-        # Whatever backend another node pack chose for diffusers, the reference is torch's own attention.
-        attention.set_attention_backend("native")
 
-        def linear(matrix: Matrix, part: str, rows: slice = slice(None)) -> Callable[[torch.Tensor], torch.Tensor]:
-            return lambda x: _add_branches(F.linear(x, matrix.dense()[rows]), x, block, part)
-
-        def up(x: torch.Tensor) -> torch.Tensor:
-            y = F.linear(x, block.up.dense())
-            if not block.gate_first and not {"value", "gate"} & block.branches.keys():
-                return y
-            value, gate = y.chunk(2, dim=-1)[:: -1 if block.gate_first else 1]
-            halves = {"value": value, "gate": gate}
-            return torch.cat([_add_branches(h, x, block, part) for part, h in halves.items()], dim=-1)
-
-        for i, part in enumerate("qkv"):
-            setattr(
-                attention, f"to_{part}", Call(linear(block.qkv, part, slice(i * c.inner_dim, (i + 1) * c.inner_dim)))
-            )
-        attention.to_out[0] = Call(linear(block.out, "out"))
-        module.ff.net[0].proj = Call(up)
-        module.ff.net[2] = Call(linear(block.down, "down"))
-        return module.eval()
+def _value_and_gate(block: Block, x: Tensor) -> Tensor:
+    """The feed-forward's first layer, with its halves in diffusers' order."""
+    y = F.linear(x, block.up.dense())
+    adapted = "value" in block.branches or "gate" in block.branches
+    if not block.gate_first and not adapted:
+        return y
+    value, gate = y.chunk(2, dim=-1)
+    if block.gate_first:
+        value, gate = gate, value
+    value = _add_branches(value, x, block, "value")
+    gate = _add_branches(gate, x, block, "gate")
+    return torch.cat([value, gate], dim=-1)

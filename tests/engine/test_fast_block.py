@@ -98,6 +98,18 @@ def test_bf16_is_about_as_near_float32_as_stock_is(kernels):
     assert relative_error(found, exact) < 1.1 * relative_error(stock, exact)
 
 
+@pytest.mark.parametrize("kernels", [None, KernelSet()], ids=["reference", "fast"])
+def test_a_given_attention_replaces_the_runners_own(kernels):
+    scene = Scene()
+    runner = fast(scene, kernels) if kernels else StockBlocks(TINY, scene.layout)
+
+    def run(attend):
+        return runner(scene.x.clone(), scene.block, scene.modulation, False, attend)
+
+    assert torch.equal(run(runner.own_attention), scene.run(runner))
+    assert relative_error(run(lambda q, k, v: v), scene.run(runner)) > 0.1
+
+
 def test_a_given_attention_sees_every_row_even_in_the_last_block():
     scene, kernels, seen = Scene(), KernelSet(), []
 
@@ -105,13 +117,13 @@ def test_a_given_attention_sees_every_row_even_in_the_last_block():
         seen.append((len(q), len(k), len(v)))
         return kernels.attend(q, k, v)
 
+    def last_block(layout):
+        return FastBlocks(TINY, layout, kernels)(scene.x.clone(), scene.block, scene.modulation, True, attend)
+
     first, rows = scene.layout.target_start, scene.layout.rows
-    runner = fast(scene, kernels, attend=attend)
-    runner.refine(scene.x[:5].clone(), scene.block)
-    assert relative_error(scene.run(runner, last=True)[first:], scene.expected()[first:]) < TOLERANCE["bf16"]
+    assert relative_error(last_block(scene.layout)[first:], scene.expected()[first:]) < TOLERANCE["bf16"]
     # A worker's slice may hold none of the picture, and must still take part in the exchange.
-    idle = FastBlocks(TINY, replace(scene.layout, target_start=rows + 7), kernels, attend)
-    assert torch.equal(scene.run(idle, last=True), scene.x)
+    assert torch.equal(last_block(replace(scene.layout, target_start=rows + 7)), scene.x)
     assert seen == [(rows, rows, rows)] * 2
 
 
