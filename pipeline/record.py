@@ -1,0 +1,116 @@
+"""A picture's record: the JSON in its file that says how it was made. It is built and read only here."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..errors import KilnError
+from ..settings import VERSION
+from .request import Request
+
+if TYPE_CHECKING:
+    from ..loaders.handles import Adapter
+    from .job import Job, Result
+
+KEY = "h3-kiln"  # the name of the text that holds it
+Record = dict[str, Any]
+
+
+def of_result(result: "Result") -> list[Record]:
+    """One for each picture, with all that the Sampler knows."""
+    job = result.job
+    used = {"canvas": list(job.canvas), "sigmas": list(job.schedule.sigmas), "kernels": result.kernels}
+    shared = {**_settings(job), **_models(job), "version": VERSION, "used": used}
+    return [shared | {"seed": seed} for seed in result.seeds]
+
+
+def _settings(job: "Job") -> Record:
+    # The conditioning may come from a file or from ComfyUI's own nodes, so it is asked, and not the request.
+    settings = {"prompt": getattr(job.conditioning, "prompt", None), **job.request.settings}
+    settings["soft_start"] = any(segment.stop for segment in getattr(job.conditioning, "segments", ()))
+    if job.request.sigmas:
+        settings["sigmas"] = list(job.request.sigmas)
+    del settings["batch_size"]
+    return settings
+
+
+def _models(job: "Job") -> Record:
+    transformer = job.transformer.component
+    encoder = job.outline.encoder
+    models = {
+        "model": transformer.model,
+        "encoder": encoder.model,
+        "vae": job.vae.component.model,
+        "precision": transformer.precision,
+        "encoder_precision": encoder.precision,
+        "loras": [_lora(adapter) for adapter in job.transformer.adapters],
+    }
+    if job.upscaler and job.schedule.draft_steps:
+        models["upscaler"] = job.upscaler.model
+    return models
+
+
+def _lora(adapter: "Adapter") -> list[str | float]:
+    qkv_order = getattr(adapter, "qkv_order", "auto")
+    if qkv_order == "auto":
+        return [adapter.component.model, adapter.strength]
+    return [adapter.component.model, adapter.strength, qkv_order]
+
+
+def with_request(record: Record, request: Request, identities: Mapping[str, str]) -> Record:
+    """Adds what only the command, a route or the class knows, and what it takes to run the same request again.
+
+    The request's pictures are names. `identities` has a digest for each file that went into the picture.
+    """
+    given = {name: value for name, value in request.settings.items() if name in request.model_fields_set}
+    for name in ("seed", "batch_size"):  # of the batch, and not of this picture
+        given.pop(name, None)
+    pictures = {"images": list(request.images), "start": request.start, "mask": request.mask}
+    return {**record, "prompt": request.prompt, **given, **pictures, "files": dict(identities)}
+
+
+def texts(record: Record | None, graph: Mapping[str, object]) -> dict[str, str]:
+    """For a picture's file, in ASCII. `graph` has what ComfyUI reads: "prompt", and from the canvas "workflow"."""
+    values = {**graph, KEY: record} if record else graph
+    return {name: _strict_json(value) for name, value in values.items()}
+
+
+def _strict_json(value: object) -> str:
+    """NaN and infinity become null. ComfyUI leaves NaN in a graph, and only Python reads that."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, allow_nan=False)
+
+
+class _Stored(BaseModel):
+    """The types that readers rely on. Every other entry is a setting, which `Request` checks when it is used."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    prompt: str | None = None
+    model: str | None = None
+    encoder: str | None = None
+    vae: str | None = None
+    upscaler: str | None = None
+    loras: list[tuple[str, float] | tuple[str, float, str]] = []
+    images: list[str] = []
+    start: str | None = None
+    mask: str | None = None
+    sigmas: list[float] | None = None
+    files: dict[str, str] = {}
+    folders: dict[str, str] = {}
+    mark: str | None = None
+    quality: int | None = None
+    used: dict[str, object] = {}
+
+
+def parse(text: str) -> Record:
+    """A record of any release. Anyone may have written the file, so its types are checked."""
+    try:
+        _Stored.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = f"{first['loc'][0]}: " if first["loc"] else ""
+        raise KilnError(f"Its record cannot be read ({place}{first['msg']}).") from error
+    return json.loads(text)
