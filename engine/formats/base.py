@@ -122,6 +122,7 @@ class Quantised:
     stored_as: ClassVar[str]  # its name in `comfy_quant`
     weight_dtypes: ClassVar[tuple[torch.dtype, ...]]
     per_byte: ClassVar[int] = 1
+    bits: ClassVar[int] = 8  # of one code in `weight`
     matmuls: ClassVar[tuple[str, ...]]  # those that quantise activations too, in order of preference
     activations: ClassVar[str]  # what they quantise them to
 

@@ -55,6 +55,7 @@ class Nvfp4(Quantised):
 
     format, stored_as, activations, per_byte = "nvfp4", "nvfp4", "nvfp4", 2
     weight_dtypes, matmuls = (torch.uint8, torch.int8), ("kitchen",)
+    bits = 4
 
     @classmethod
     def storage(cls, rows: int, columns: int) -> Storage:
