@@ -150,11 +150,13 @@ def _kernels(gpu, module, pack):
         out.copy_(sum(parts)) if gates is None else out.add_(sum(parts))
 
     def epilogue_work(x, w, out, low, *_):
-        main, lora = 2 * len(x) * w.numel(), 0 if low is None else 2 * low.numel() * len(w)
-        return main + lora, (main / costs.CEILINGS[w.dtype] + lora / costs.CEILINGS[torch.bfloat16]) / gpu.triton_speed
+        work = costs.Arithmetic.at(costs.TRITON_RATES[w.dtype], 2 * len(x) * w.numel())
+        if low is not None:
+            work += costs.Arithmetic.at(costs.TRITON_RATES[low.dtype], 2 * low.numel() * len(w))
+        return work
 
     names = "x", "w", "out", "low", "up", "gates", "x_scale", "w_scale", "cos", "sin"
-    ours, gpu.triton_speed = gpu.kernel("triton matmul", epilogue_matmul, epilogue_work), 1.0  # of the ceiling
+    ours = gpu.kernel("triton matmul", epilogue_matmul, epilogue_work)
     module(f"{pack}.engine.kernels.compiler").compiled = compiled
     module(f"{pack}.engine.kernels.triton_linear").launch = lambda tiles, **given: ours(*map(given.get, names))
 
@@ -170,8 +172,9 @@ def _kernels(gpu, module, pack):
         return x[:, : x.shape[1] // (1 + swiglu) // packed].to(dtype) + x.sum(1, keepdim=True).to(dtype)
 
     def matmul(codes, weight, dtype):
-        count = 2 * len(codes) * len(weight) * codes.shape[1] * (2 if dtype == torch.uint8 else 1)
-        return count, count / costs.CEILINGS[dtype]
+        if dtype == torch.uint8:
+            return costs.nvfp4_matmul(len(codes), (len(weight), 2 * codes.shape[1]))
+        return costs.Arithmetic.at(costs.VENDOR_RATES[dtype], 2 * codes.numel() * len(weight))
 
     gemm = gpu.kernel(
         "kitchen matmul", lambda x, weight, _: (x.sum(1, keepdim=True) + weight.sum(1)).bfloat16(), matmul

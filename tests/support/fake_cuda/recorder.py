@@ -18,6 +18,7 @@ aten = torch.ops.aten
 SMALL = 1 << 22  # bytes. Small tensors that are not bf16 keep their values, since token ids and grids steer the code.
 SCALARS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 COPIES = {"copy_", "_to_copy", "to"}
+NO_WORK = costs.Arithmetic()
 ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 
 
@@ -47,8 +48,7 @@ class Fusion:
     own: set = field(default_factory=set)  # allocations that stay in registers, unless they are its result
     reads: list = field(default_factory=list)
     writes: list = field(default_factory=list)
-    operations: int = 0
-    seconds: float = 0.0
+    work: costs.Arithmetic = NO_WORK
 
 
 def leaves(tree):
@@ -137,11 +137,11 @@ class Gpu:
         if any(not gone.stream.is_after(use) and stream not in gone.recorded for stream, use in gone.reads.items()):
             self.faults.append(f"{self.stage}: memory was freed while another stream could still be using it")
 
-    def launch(self, name, reads, writes, operations=0, seconds=0.0, stream=None):
+    def launch(self, name, reads, writes, work=NO_WORK, stream=None):
         if fusion := self._fusion:
             fusion.reads += [tensor for tensor in reads if self.allocation(tensor) not in fusion.own]
             fusion.writes += [tensor for tensor in writes if self.allocation(tensor) not in fusion.own]
-            fusion.operations, fusion.seconds = fusion.operations + operations, fusion.seconds + seconds
+            fusion.work += work
             return
         stream = stream or self.queues.current((reads + writes)[0].fake_device)
         launch, nbytes = stream.launch(), 0
@@ -155,19 +155,19 @@ class Gpu:
                 allocation.reads[stream] = launch
                 allocation.written = launch if group is writes else allocation.written
                 nbytes += min(sum(sizes.values()), allocation.nbytes)
-        tally, seconds = self.tally, costs.seconds(seconds, nbytes)
-        tally.launches, tally.operations, tally.nbytes = (
-            tally.launches + 1,
-            tally.operations + operations,
-            tally.nbytes + nbytes,
-        )
-        tally.seconds, self.clock = tally.seconds + seconds, self.clock + seconds
+        seconds = costs.seconds(work, nbytes)
+        self.clock += seconds
+        tally = self.tally
+        tally.launches += 1
+        tally.operations += work.operations
+        tally.nbytes += nbytes
+        tally.seconds += seconds
         tally.kernels[name] += seconds
 
-    def kernel(self, name, function, operations=None):
+    def kernel(self, name, function, arithmetic=None):
         """`function` as one launch of an extension, which reads each input once and writes each result once.
 
-        `operations(*args)` gives (count, seconds) where the function's own torch calls do not show the arithmetic.
+        `arithmetic(*args)` gives its work where the function's own torch calls do not show it.
         """
 
         def run(*args, **kwargs):
@@ -183,8 +183,8 @@ class Gpu:
                 made = [tensor for tensor in fakes(result) if self.allocation(tensor) in fusion.own]
                 for allocation, tensor in {self.allocation(tensor): tensor for tensor in made}.items():
                     self._take(allocation, tensor.untyped_storage().nbytes())
-                work = operations(*args) if operations else (fusion.operations, fusion.seconds)
-                self.launch(name, fusion.reads, fusion.writes + made, *work)
+                work = arithmetic(*args) if arithmetic else fusion.work
+                self.launch(name, fusion.reads, fusion.writes + made, work)
             return result
 
         return run
@@ -269,7 +269,7 @@ class Gpu:
         reads = [tensor for tensor in reads if tensor is not kwargs.get("out")]
         if name in ("index", "index_select", "embedding"):  # they read only what they return
             reads = new
-        self.launch(name, reads, new + changed, *costs.arithmetic(name, args, outputs[0] if outputs else None), stream)
+        self.launch(name, reads, new + changed, costs.arithmetic(name, args, outputs[0] if outputs else None), stream)
         if hosts and not _non_blocking(func, args, kwargs):
             self._wait(f"{name} from the CPU", (new + changed)[0])
         return result
