@@ -35,3 +35,7 @@ class ApiError(Exception):
 def client_left() -> ApiError:
     """Only the metrics see it."""
     return ApiError(499, "client_left", "The client disconnected.")
+
+
+def wrong_key() -> ApiError:
+    return ApiError(401, "invalid_api_key", "The API key is missing or wrong. Send it as a bearer token.")

@@ -30,7 +30,7 @@ from ..graph import texts
 from ..models import Models
 from . import body as http_body
 from .body import Body
-from .errors import ApiError, client_left
+from .errors import ApiError, client_left, wrong_key
 from .metrics import Metrics
 from .replies import MAX_N, MODEL, REPLY_FIELDS, Reply, Stream, payload
 
@@ -96,12 +96,13 @@ def _api_error(error: Exception) -> ApiError:
     return ApiError(500, "internal_error", f"{type(error).__name__}: {error}")
 
 
-def _authorise(request: web.Request) -> None:
-    if key := settings.api_key():
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        same = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given.strip(), key)))
-        if scheme.lower() != "bearer" or not same:
-            raise ApiError(401, "invalid_api_key", "The API key is missing or wrong. Send it as a bearer token.")
+def _is_authorised(request: web.Request) -> bool:
+    key = settings.api_key()
+    if not key:
+        return True
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    same = hmac.compare_digest(given.strip().encode(errors="surrogateescape"), key.encode(errors="surrogateescape"))
+    return same and scheme.lower() == "bearer"
 
 
 def _normalised(request: Request, folder: Path, warn: images.Warn) -> Request:
@@ -121,26 +122,27 @@ class Service:
         self._kept: dict[str, float] = {}
 
     def routes(self) -> list[web.RouteDef]:
-        table: list[tuple[str, str, Handler]] = [
-            ("POST", "/v1/images/generations", functools.partial(self._pictures, "generations")),
-            ("POST", "/v1/images/edits", functools.partial(self._pictures, "edits")),
-            ("POST", "/v1/unload", self._unload),
-            ("GET", "/v1/models", self._models),
-            ("GET", "/v1/models/{name:.+}", self._models),
-            ("GET", "/v1/config", self._config),
-            ("*", "/v1/{rest:.*}", self._unknown),
-            ("GET", "/files/{name}", self._file),
-            ("GET", "/health", self._health),
-            ("GET", "/status", self._status),
-            ("GET", "/metrics", self._metrics),
+        return [
+            self.route("POST", "/v1/images/generations", functools.partial(self._pictures, "generations")),
+            self.route("POST", "/v1/images/edits", functools.partial(self._pictures, "edits")),
+            self.route("POST", "/v1/unload", self._unload),
+            self.route("GET", "/v1/models", self._models),
+            self.route("GET", "/v1/models/{name:.+}", self._models),
+            self.route("GET", "/v1/config", self._config),
+            self.route("*", "/v1/{rest:.*}", self._unknown),
+            self.route("GET", "/status", self._status),
+            self.route("GET", "/metrics", self._metrics),
+            self.route("GET", "/files/{name}", self._file, needs_key=False),  # the name is random
+            self.route("GET", "/health", self._health, needs_key=False),
         ]
-        return [web.route(method, self.prefix + path, self._guarded(path, handler)) for method, path, handler in table]
 
-    def _guarded(self, path: str, handler: Handler) -> Handler:
+    def route(self, method: str, path: str, handler: Handler, needs_key: bool = True) -> web.RouteDef:
+        """Under the prefix, behind the API key, and with errors in OpenAI's shape."""
+
         async def guarded(request: web.Request) -> web.StreamResponse:
             try:
-                if path.startswith("/v1/"):
-                    _authorise(request)
+                if needs_key and not _is_authorised(request):
+                    raise wrong_key()
                 response = await handler(request)
             except Exception as error:
                 response = _api_error(error).response()
@@ -148,7 +150,7 @@ class Service:
                 self.metrics.requests.labels(path.rpartition("/")[2], response.status).inc()
             return response
 
-        return guarded
+        return web.route(method, self.prefix + path, guarded)
 
     async def _pictures(self, route: str, request: web.Request) -> web.StreamResponse:
         check_settings()
@@ -294,13 +296,15 @@ class Service:
             raise ApiError(405, "method_not_allowed", f"This route does not take {request.method}.")
         raise ApiError(404, "not_found", "There is no such route. Use /v1/images/generations or /v1/images/edits.")
 
-    async def _health(self, _: web.Request) -> web.Response:
+    async def _health(self, request: web.Request) -> web.Response:
         try:
             check_settings()
             await self.backend.check()
-        except (ApiError, KilnError) as fault:
+        except Exception as fault:
             error = _api_error(fault)
             status = "loading" if error.retry else "error"
+            if not _is_authorised(request):
+                error = ApiError(503, error.code, "It cannot make pictures now. Send the API key to learn why.")
             return web.json_response({"status": status, "model": MODEL, **error.body()}, status=503)
         return web.json_response({"status": "ok", "model": MODEL})
 

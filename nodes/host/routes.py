@@ -1,4 +1,4 @@
-"""The pack's routes on ComfyUI's server: the OpenAI-style ones, and two that the canvas uses."""
+"""The pack's routes on ComfyUI's server: the OpenAI-style ones, and two helpers for the canvas."""
 
 import asyncio
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ from . import folders
 from .queue import QueueBackend
 
 PREFIX = "/h3-kiln"
+# The canvas has no API key. Its helpers lie beside ComfyUI's own routes, where a proxy for PREFIX does not lead.
+CANVAS_PREFIX = "/canvas/h3-kiln"
 
 
 async def _convert(request: web.Request) -> web.Response:
@@ -30,19 +32,23 @@ async def _convert(request: web.Request) -> web.Response:
 
 def _missing(chosen: Mapping[str, str]) -> dict[str, Any]:
     """For each loader whose model is not here: how to get it, and what is here in its place."""
-    places, found = folders.model_folders(), {}
+    places = folders.model_folders()
+    found = {}
     for kind in chosen.keys() & SUBFOLDERS.keys():
         if folders.validate_name(kind, chosen[kind]) is not True:
             found[kind] = {"download": places.how_to_download(kind, chosen[kind]), "installed": installed(places, kind)}
     return found
 
 
-async def _models(request: web.Request) -> web.Response:
+async def _missing_models(request: web.Request) -> web.Response:
     return web.json_response(await asyncio.to_thread(_missing, request.query))
 
 
 def add_routes() -> None:
-    PromptServer.instance.routes.post(f"{PREFIX}/convert")(_convert)
-    PromptServer.instance.routes.get(f"{PREFIX}/missing")(_models)
-    for route in Service(QueueBackend(), PREFIX).routes():
+    service = Service(QueueBackend(), PREFIX)
+    routes = service.routes()
+    for method, path, handler in (("POST", "/convert", _convert), ("GET", "/missing", _missing_models)):
+        routes.append(service.route(method, path, handler))
+        routes.append(web.route(method, CANVAS_PREFIX + path, handler))
+    for route in routes:
         PromptServer.instance.routes.route(route.method, route.path)(route.handler)
