@@ -1,6 +1,5 @@
 """Saving and loading a conditioning."""
 
-import contextlib
 from pathlib import Path
 
 from comfy_api.latest import io
@@ -9,8 +8,8 @@ from ..engine.conditioning import Conditioning
 from ..errors import KilnError
 from ..loaders import conditioning_file
 from ..loaders.safetensors.header import File
-from .encode import encoded, summary
-from .host import folders
+from .encode import summary
+from .host import folders, saved_files
 from .host.node import Node
 from .host.progress import NodeProgress
 from .sockets import CATEGORY, ConditioningType
@@ -34,8 +33,8 @@ class H3KilnSaveConditioning(Node):
     @classmethod
     def execute(cls, conditioning: Conditioning, filename_prefix: str) -> io.NodeOutput:
         folder, stem, counter, subfolder = folders.output_place(filename_prefix)
-        path = folder / f"{stem}_{counter:05}_{folders.SAVED_SUFFIX}"
-        conditioning_file.save(encoded(conditioning, NodeProgress()), path)
+        path = folder / f"{stem}_{counter:05}_{saved_files.SUFFIX}"
+        conditioning_file.save(conditioning, path)
         saved = {"filename": path.name, "subfolder": subfolder, "type": "output"}
         return io.NodeOutput(ui={"text": [f"Saved {Path(subfolder, path.name).as_posix()}"], "files": [saved]})
 
@@ -50,7 +49,9 @@ class H3KilnLoadConditioning(Node):
             description="Loads a saved conditioning. No text encoder is needed.",
             inputs=[
                 io.Combo.Input(
-                    "file", folders.conditioning_names(), tooltip="Looked for in the input folder, then in output."
+                    "file",
+                    saved_files.names(),
+                    tooltip="In the input or output folder. Where both have the name, output's is marked [output].",
                 )
             ],
             outputs=[ConditioningType.Output(display_name="conditioning", tooltip="For the H3 Kiln Sampler.")],
@@ -60,20 +61,30 @@ class H3KilnLoadConditioning(Node):
     @classmethod
     def validate_inputs(cls, file: str | None = "") -> bool | str:
         try:
-            return file is None or bool(folders.conditioning_path(file))
+            if file is not None:  # None is a linked input
+                saved_files.find(file)
         except KilnError as error:
             return str(error)
+        return True
 
     @classmethod
     def fingerprint_inputs(cls, file: str | None = None) -> object:
-        with contextlib.suppress(KilnError):
-            return repr(File.at(folders.conditioning_path(file)))
-        return float("nan")
+        try:
+            return repr([File.at(path) for path in saved_files.find(file)])
+        except KilnError:
+            return float("nan")
 
     @classmethod
     def execute(cls, file: str | None = None) -> io.NodeOutput:
-        conditioning = conditioning_file.load(folders.conditioning_path(file))
-        return io.NodeOutput(conditioning, ui={"text": ["\n".join(summary(conditioning))]})
+        progress = NodeProgress()
+        path, *others = saved_files.find(file)
+        if others:
+            progress.warn(
+                f"Both input and output have {file}, and this is input's. For the other, press R to refresh and "
+                f"choose {file}{saved_files.IN_OUTPUT}."
+            )
+        conditioning = conditioning_file.load(path)
+        return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
 
 
 NODES = [H3KilnSaveConditioning, H3KilnLoadConditioning]
