@@ -3,22 +3,25 @@
 import comfy.model_management
 import comfy.utils
 import torch
+from comfy.cli_args import LatentPreviewMethod, args
 from comfy_execution.utils import get_executing_context
 from PIL import Image
-from server import PromptServer
 
 from ... import libraries
 from ...engine.progress import Progress
 from ...memory.weight_cache import CACHE
 from .model_management import ComfyHost
-from .node import watch
+from .node import tell_canvas, watch
 
 PREVIEW_SIDE = 512
 
 
 def list_index() -> int:
     """Which item of a list the running node has been given."""
-    return getattr(get_executing_context(), "list_index", None) or 0
+    context = get_executing_context()
+    if context is None or context.list_index is None:
+        return 0
+    return context.list_index
 
 
 def to_image(pixels: torch.Tensor) -> torch.Tensor:
@@ -27,14 +30,15 @@ def to_image(pixels: torch.Tensor) -> torch.Tensor:
 
 
 class NodeProgress(Progress):
-    """Make one as a node starts: it also names a broken library, and joins ComfyUI's memory management."""
-
-    wants_preview = True
+    """Shows a node's work on the canvas. Make one as the node starts, since it also names a broken library."""
 
     def __init__(self) -> None:
         libraries.require()
         if not isinstance(CACHE.host, ComfyHost):
             CACHE.host = ComfyHost()
+        # ComfyUI sets this for each run, from the canvas's setting or else from --preview-method.
+        self._canvas_previews = args.preview_method != LatentPreviewMethod.NoPreviews
+        self.wants_preview = self._canvas_previews or watch().preview is not None
         self.lines: list[str] = []  # for the node to show when it is done
         self._warnings: list[str] = []
         self._stage = ""
@@ -44,14 +48,17 @@ class NodeProgress(Progress):
         # The bar would notice Cancel too, but it skips updates that come close together.
         comfy.model_management.throw_exception_if_processing_interrupted()
         if stage != self._stage:
-            self._stage, self._bar = stage, comfy.utils.ProgressBar(total)
-            self._show()
+            self._stage = stage
+            self._bar = comfy.utils.ProgressBar(total)
+            self._show_stage()
         self._bar.update_absolute(done, total)
 
     def preview(self, picture: Image.Image) -> None:
-        self._bar.update_absolute(self._bar.current, preview=("JPEG", picture, PREVIEW_SIDE))
-        if show := watch().preview:
-            show(picture)
+        if self._canvas_previews:
+            self._bar.update_absolute(self._bar.current, preview=("JPEG", picture, PREVIEW_SIDE))
+        send_to_route = watch().preview
+        if send_to_route:
+            send_to_route(picture)
 
     def inform(self, text: str) -> None:
         self.lines.append(text)
@@ -62,29 +69,23 @@ class NodeProgress(Progress):
         self._warnings.append(text)
         watch().warnings.append(text)
 
-    def ui(self, *lines: str) -> dict[str, list[str]]:
+    def ui(self, *lines: str) -> dict[str, list]:
+        """What the node shows when it is done: these lines, and then all that was reported."""
         if self._stage:
-            self._send("")
+            tell_canvas("progress", text="")
         return {"text": ["\n".join([*lines, *self.lines])], "warnings": self._warnings}
 
-    def _show(self) -> None:
-        self._send("\n".join([f"{self._stage[:1].upper()}{self._stage[1:]}...", *self.lines]))
-
-    def _send(self, text: str) -> None:
-        if context := get_executing_context():
-            server, note = (
-                PromptServer.instance,
-                {"node": context.node_id, "prompt_id": context.prompt_id, "text": text},
-            )
-            server.send_sync("h3-kiln.progress", note, server.client_id)
+    def _show_stage(self) -> None:
+        stage = self._stage[:1].upper() + self._stage[1:]
+        tell_canvas("progress", text="\n".join([f"{stage}...", *self.lines]))
 
 
 class CoreNodeProgress(NodeProgress):
-    """For work inside one of core's nodes, whose result cannot carry our text. It shows warnings, and no stages."""
+    """For work inside one of ComfyUI's own nodes, whose result cannot carry our text. It shows only warnings."""
 
     def warn(self, text: str) -> None:
         super().warn(text)
-        self._send("\n".join(self.lines))
+        tell_canvas("progress", text="\n".join(self.lines), warned=True)
 
-    def _show(self) -> None:
+    def _show_stage(self) -> None:
         pass
