@@ -14,7 +14,8 @@ import torch
 
 from .. import settings
 
-CGROUP_ROOT, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUP = Path("/proc/self/cgroup")
 DEVICE_RESERVE = 600 * 10**6
 
 
@@ -31,11 +32,49 @@ class Budget:
 
     device: int
     ram: int | None  # None on unified memory, where `device` is all there is
-    cap: int | None
+    cap: int | None  # H3_KILN_MEMORY_GB, which covers the device and RAM together
+
+    @classmethod
+    def of(
+        cls,
+        readings: Readings,
+        on_device: int = 0,
+        in_ram: int = 0,
+        promised: int = 0,
+        reserve: int = 0,
+        cap: int | None = None,
+    ) -> "Budget":
+        """`on_device` and `in_ram` are what the pack holds, and `promised` is what other processes are about to use.
+
+        `reserve` is what the user wants left free on the device. It can raise the pack's own reserve, never lower it.
+        """
+        ram = readings.ram_available + in_ram
+        if readings.device_available is None:
+            device = ram + on_device - promised - max(ram_reserve(readings), reserve)
+            return cls(_within(device, cap), None, cap)
+        device = readings.device_available + on_device - promised - max(DEVICE_RESERVE, reserve)
+        return cls(_within(device, cap), max(ram - ram_reserve(readings), 0), cap)
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether the cap is what limits it, and not the machine."""
+        return self.device == self.cap
+
+    def widened(self, on_device: int, in_ram: int) -> "Budget":
+        """The budget once someone else has freed that much."""
+        ram = None if self.ram is None else self.ram + in_ram
+        return Budget(_within(self.device + on_device, self.cap), ram, self.cap)
 
     def ram_room(self, on_device: int) -> int:
+        """The RAM that may be used beside a discrete GPU on which the pack takes that much."""
         room = self.ram or 0
         return room if self.cap is None else min(room, self.cap - on_device)
+
+
+def _within(nbytes: int, cap: int | None) -> int:
+    if cap is not None:
+        nbytes = min(nbytes, cap)
+    return max(nbytes, 0)
 
 
 def gigabytes(nbytes: float) -> str:
@@ -48,33 +87,44 @@ def is_unified(device: torch.device) -> bool:
     return True
 
 
-def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """(limit, room) for this process's cgroup and each one above it. Page cache counts as room."""
-    with contextlib.suppress(OSError):
-        for line in OWN_CGROUP.read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if not controllers:
-                root, files, prefix = CGROUP_ROOT, ("memory.max", "memory.current"), ""
-            elif "memory" in controllers.split(","):
-                root, files, prefix = (
-                    CGROUP_ROOT / "memory",
-                    ("memory.limit_in_bytes", "memory.usage_in_bytes"),
-                    "total_",
-                )
-            else:
-                continue
-            inner = Path(name.lstrip("/"))
-            for folder in (root / part for part in (inner, *inner.parents)):
-                with contextlib.suppress(OSError, ValueError):  # no such level here, or its limit is "max"
-                    limit, used = (int((folder / file).read_text()) for file in files)
-                    stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                    cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                    yield limit, limit - used + cached
+def _cgroup_reading(folder: Path, version: int) -> Readings:
+    """One cgroup's limit and the room under it. Page cache counts as room."""
+    if version == 1:
+        limit_file, used_file, prefix = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+    else:
+        limit_file, used_file, prefix = "memory.max", "memory.current", ""
+    limit = int((folder / limit_file).read_text())
+    used = int((folder / used_file).read_text())
+    stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+    cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    return Readings(limit, limit - used + cached)
+
+
+def _cgroup_limits() -> Iterator[Readings]:
+    """Of this process's cgroup and each one above it."""
+    try:
+        lines = OWN_CGROUP.read_text().splitlines()
+    except OSError:  # not Linux
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            root, version = CGROUP_ROOT, 2
+        elif "memory" in controllers.split(","):
+            root, version = CGROUP_ROOT / "memory", 1
+        else:
+            continue
+        own = Path(name.lstrip("/"))
+        for level in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such level here, or its limit is "max"
+                yield _cgroup_reading(root / level, version)
 
 
 def read_memory(device: torch.device) -> Readings:
     memory = psutil.virtual_memory()
-    total, available = map(min, zip((memory.total, memory.available), *_cgroup_limits(), strict=True))
+    limits = [Readings(memory.total, memory.available), *_cgroup_limits()]
+    total = min(limit.ram_total for limit in limits)
+    available = min(limit.ram_available for limit in limits)
     if device.type != "cuda":
         return Readings(total, available)
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -89,15 +139,9 @@ def ram_reserve(readings: Readings) -> int:
     return max(readings.ram_total // 25, 300 * 10**6)
 
 
-def budget(device: torch.device, on_device: int = 0, in_ram: int = 0, promised: int = 0, capped: bool = True) -> Budget:
-    """`on_device` and `in_ram` are what the pack holds; `promised` is what other processes are about to use."""
-    readings, cap = read_memory(device), settings.memory_cap() if capped else None
-    ram = readings.ram_available + in_ram - ram_reserve(readings)
-    if readings.device_available is None:
-        room, apart = ram + on_device - promised, None
-    else:
-        room, apart = readings.device_available + on_device - promised - DEVICE_RESERVE, max(ram, 0)
-    return Budget(max(room if cap is None else min(room, cap), 0), apart, cap)
+def budget(device: torch.device, capped: bool = True) -> Budget:
+    """What is free now, for work that the weight cache does not hold."""
+    return Budget.of(read_memory(device), cap=settings.memory_cap() if capped else None)
 
 
 def reclaim_page_cache(nbytes: int, device: torch.device) -> None:

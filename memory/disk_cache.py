@@ -26,7 +26,13 @@ from ..loaders.safetensors.reader import read
 FORMAT = 2  # entries of format 1 may come from a race between CUDA streams, or from a replaced attention function
 KEEP_FREE = 2 * 10**9
 CHECKSUM_WIDTH = 1021  # a prime, so that moved blocks do not keep their columns
+GROUP_PATTERN = "[0-9a-f]" * 32  # a digest
 _LIBRARIES = ("torch", "diffusers", "transformers", "bitsandbytes")
+
+
+def _cpu_has(feature: str) -> bool:
+    test = getattr(torch.cpu, f"_is_{feature}_supported", None)  # private to torch, so it may go
+    return test is not None and test()
 
 
 def key_for(device: torch.device, *parts: object) -> str:
@@ -35,8 +41,7 @@ def key_for(device: torch.device, *parts: object) -> str:
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     elif device.type == "cpu":
-        cpu = torch.cpu
-        features = [getattr(cpu, f"_is_{name}_supported", bool)() for name in ("avx512_bf16", "amx_tile")]
+        features = [_cpu_has("avx512_bf16"), _cpu_has("amx_tile")]
         hardware = torch.backends.cpu.get_cpu_capability(), features, torch.get_num_threads()
     return digest(FORMAT, device.type, hardware, [libraries.version(name) for name in _LIBRARIES], *parts)
 
@@ -54,9 +59,8 @@ def _checksum(tensors: Tensors) -> str:
         if whole:
             words = raw[:whole].view(torch.int64).view(-1, CHECKSUM_WIDTH)
             parts += [words.sum(axis).view(torch.uint8) for axis in (0, 1)]
-        total.update(
-            repr((name, tensor.dtype, tuple(tensor.shape))).encode() + torch.cat(parts).cpu().numpy().tobytes()
-        )
+        total.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
+        total.update(torch.cat(parts).cpu().numpy().tobytes())
     return total.hexdigest()
 
 
@@ -117,6 +121,7 @@ class Store:
             _warn_once(self.folder, f"cannot be written ({why}). Set H3_KILN_CACHE_DIR to a folder with room")
 
     def through(self, group: str, item: str, device: torch.device, make: Callable[[], Tensors]) -> Tensors:
+        """The saved tensors, or else those from `make`, which are then saved."""
         files.remove_abandoned(self.folder)
         tensors = self.load(group, item, device)
         if tensors is None:
@@ -125,6 +130,7 @@ class Store:
         return tensors
 
     def _make_room(self, group: str, nbytes: int) -> bool:
+        """Evicts other groups until that much more fits under the bound. False if it never can."""
         bound = settings.cache_bound() * self.percent // 100
         if nbytes <= self._allowance.get((self.folder, bound), 0):
             self._allowance[self.folder, bound] -= nbytes
@@ -132,7 +138,8 @@ class Store:
         groups = self.groups()
         # A twentieth is kept free, so that a full cache is not measured for every entry. Measuring again after that
         # much also notices what other processes have saved.
-        spare, free = bound // 20, bound - sum(groups.values()) - nbytes
+        spare = bound // 20
+        free = bound - sum(groups.values()) - nbytes
         # A group never evicts itself: read in a cycle, it would then lose each item just before it is wanted.
         if groups.pop(group, 0) + nbytes > bound:
             if bound:
@@ -148,7 +155,7 @@ class Store:
     def groups(self) -> dict[str, int]:
         """Bytes by group, least recently used first. Only folders named as ours are counted, or ever deleted."""
         found = []
-        for folder in self.folder.glob("[0-9a-f]" * 32):
+        for folder in self.folder.glob(GROUP_PATTERN):
             with contextlib.suppress(OSError):  # another process may be evicting it
                 size = sum(file.stat().st_size for file in os.scandir(folder))
                 found.append((folder.stat().st_mtime_ns, folder.name, size))
@@ -160,4 +167,5 @@ def _warn_once(folder: Path, problem: str) -> None:
     log.warning("H3 Kiln: the cache in %s %s for faster starts.", folder, problem)
 
 
-PREPARED, ENCODINGS = Store("prepared", 97), Store("encodings", 3)
+PREPARED = Store("prepared", 97)  # derived from the models alone
+ENCODINGS = Store("prompts", 3)  # of prompts that came without pictures

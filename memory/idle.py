@@ -9,23 +9,30 @@ from ..engine.progress import log
 
 
 class IdleTimer:
-    def __init__(self, lock: contextlib.AbstractContextManager, release: Callable[[], object]) -> None:
-        self._lock, self._release = lock, release
+    def __init__(self, release: Callable[[], object]) -> None:
+        self._release = release
+        self._lock = threading.Lock()
+        self._working = 0  # pieces of work under way, in all threads
         self._timer: threading.Timer | None = None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Around each piece of work, with the lock held."""
+        """Around each piece of work. The time starts when the last one ends."""
         seconds = settings.idle_seconds()
+        with self._lock:
+            self._working += 1
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
         try:
             yield
         finally:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = None if seconds is None else threading.Timer(seconds, self._expire)
-            if self._timer:
-                self._timer.daemon = True
-                self._timer.start()
+            with self._lock:
+                self._working -= 1
+                if seconds is not None and not self._working:
+                    self._timer = threading.Timer(seconds, self._expire)
+                    self._timer.daemon = True
+                    self._timer.start()
 
     def _expire(self) -> None:
         with self._lock:

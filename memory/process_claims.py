@@ -33,6 +33,10 @@ class Claim:
     working: int  # promised to the stage now running, and perhaps not yet allocated
     loading: float = 0  # while it holds the lock: the time of its last progress
 
+    def is_alive(self) -> bool:
+        """The start time tells the process from a later one with the same id."""
+        return psutil.pid_exists(self.pid) and abs(psutil.Process(self.pid).create_time() - self.started) <= 2
+
     def __str__(self) -> str:
         return f"H3 Kiln process ({self.program}, pid {self.pid})"
 
@@ -46,52 +50,70 @@ def _folder() -> Path:
     return FOLDER
 
 
+def _acquire(pool: str, waiting: Callable[[str], None]) -> contextlib.AbstractContextManager[object]:
+    """The lock, held. Waits for as long as its holder makes progress."""
+    seen: Claim | str | None = None
+    deadline = 0.0
+    while True:
+        try:
+            return FileLock(_folder() / f"{pool}.lock", mode=0o666).acquire(timeout=0.25)
+        except Timeout:
+            pass
+        except (OSError, NotImplementedError) as error:
+            log.warning("H3 Kiln: cannot lock %s (%s). Do not load in two processes at once.", FOLDER, error)
+            return contextlib.nullcontext()
+        holder = next((claim for claim in others(pool) if claim.loading), "H3 Kiln process")
+        if str(holder) != str(seen):
+            log.warning("H3 Kiln: waiting for another %s to finish loading.", holder)
+        if holder != seen:  # a claim changes with each unit that is loaded
+            seen = holder
+            deadline = time.monotonic() + STALLED_SECONDS
+        if time.monotonic() > deadline:
+            raise BusyError(
+                f"Another {holder} is loading weights and has made no progress in {STALLED_SECONDS} s. "
+                "Resume it or end it, then run again."
+            )
+        waiting(f"another {holder}")
+
+
 @contextlib.contextmanager
 def loading_lock(pool: str, waiting: Callable[[str], None]) -> Iterator[None]:
-    """`waiting` is called with the holder's description while another process has the lock. It may raise to cancel."""
-    seen: Claim | str | None = None
-    with contextlib.ExitStack() as stack:
-        while True:
-            try:
-                stack.enter_context(FileLock(_folder() / f"{pool}.lock", mode=0o666).acquire(timeout=0.25))
-                break
-            except Timeout:
-                holder = next((claim for claim in others(pool) if claim.loading), "H3 Kiln process")
-                if holder != seen:
-                    if str(holder) != str(seen):
-                        log.warning("H3 Kiln: waiting for another %s to finish loading.", holder)
-                    seen, deadline = holder, time.monotonic() + STALLED_SECONDS
-                if time.monotonic() > deadline:
-                    raise BusyError(
-                        f"Another {holder} is loading weights and has made no progress in {STALLED_SECONDS} s. "
-                        "Resume it or end it, then run again."
-                    ) from None
-                waiting(f"another {holder}")
-            except (OSError, NotImplementedError) as error:
-                log.warning("H3 Kiln: cannot lock %s (%s). Do not load in two processes at once.", FOLDER, error)
-                break
+    """Lets one process at a time load into a pool.
+
+    `waiting` is called with the holder's description while another process has the lock. It may raise to cancel.
+    """
+    with _acquire(pool, waiting):
         yield
 
 
 def publish(pool: str, held: int, working: int, loading: bool = False) -> None:
+    """Tell other processes what this one holds, and what its stage has yet to take."""
     with contextlib.suppress(OSError):  # loading_lock has already reported it
         path = _folder() / f"{os.getpid()}-{pool}.json"
-        if not held + working:
+        if held == working == 0:
             path.unlink(missing_ok=True)
             return
-        # The program's name only: its arguments may hold a key or a prompt.
-        process = os.getpid(), psutil.Process().create_time(), Path(sys.argv[0]).name
+        claim = Claim(
+            pid=os.getpid(),
+            started=psutil.Process().create_time(),
+            program=Path(sys.argv[0]).name,  # the name only: its arguments may hold a key or a prompt
+            pool=pool,
+            held=held,
+            working=working,
+            loading=time.time() if loading else 0,
+        )
         with files.atomic_write(path) as draft:
-            draft.write_text(json.dumps(asdict(Claim(*process, pool, held, working, time.time() * loading))))
+            draft.write_text(json.dumps(asdict(claim)))
             draft.chmod(0o644)
 
 
 def others(pool: str) -> list[Claim]:
+    """Other processes' claims on that pool. Those of processes that have ended are deleted."""
     claims = []
     for path in FOLDER.glob("*.json"):
         with contextlib.suppress(OSError, ValueError, TypeError, psutil.Error):
             claim = Claim(**json.loads(path.read_text()))
-            if not psutil.pid_exists(claim.pid) or abs(psutil.Process(claim.pid).create_time() - claim.started) > 2:
+            if not claim.is_alive():
                 path.unlink()
             elif claim.pid != os.getpid() and claim.pool == pool and claim.held + claim.working > 0:
                 claims.append(claim)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -13,13 +13,25 @@ from ..engine.weights import Tensors
 from ..loaders.component import Component, Tick
 from . import transfers
 from .disk_cache import PREPARED, key_for
+from .plan import Holding
+
+
+def _until(stopped: threading.Event) -> Tick:
+    """A tick that cancels a read on another thread."""
+
+    def tick() -> None:
+        if stopped.is_set():
+            raise CancelledError
+
+    return tick
 
 
 class Residency:
     """The engine's `Weights`. Where a unit comes from never changes its bits."""
 
     def __init__(self, component: Component, device: torch.device) -> None:
-        self.component, self.device = component, device
+        self.component = component
+        self.device = device
         self.resident: dict[str, Any] = {}
         self.staged: dict[str, Tensors] = {}  # beside a discrete GPU only
         self.in_use = 0
@@ -27,8 +39,9 @@ class Residency:
         self.reads = 0  # units read from disk so far
         self._key = key_for(device, component.key)
 
-    def size(self, names: Any) -> int:
-        return sum(self.component.units[name].nbytes for name in tuple(names))
+    def snapshot(self) -> Holding:
+        """Safe to take while another thread loads."""
+        return Holding(self.component, frozenset(self.resident), frozenset(self.staged), self.in_use > 0)
 
     def _tensors(self, name: str, tick: Tick) -> Tensors:
         if name in self.staged:
@@ -68,7 +81,8 @@ class Residency:
         ahead: list[Future[Tensors]] = []
 
         def fetch_next() -> None:
-            if (name := next(missing, None)) is not None:
+            name = next(missing, None)
+            if name is not None:
                 ahead.append(pool.submit(self._fetch, name, stopped, compute))
 
         def take(name: str) -> Any:
@@ -87,10 +101,7 @@ class Residency:
 
     @torch.inference_mode()
     def _fetch(self, name: str, stopped: threading.Event, compute: "torch.cuda.Stream | None") -> Tensors:
-        def tick() -> None:
-            if stopped.is_set():
-                raise CancelledError
-
+        tick = _until(stopped)
         if compute is None:
             return self._tensors(name, tick)
         # A stream of its own lets the copy overlap the block that is running.
@@ -105,11 +116,8 @@ class Residency:
 @contextlib.contextmanager
 def preloading(units: Sequence[tuple[Residency, str]], device: torch.device) -> Iterator[None]:
     """Loads those units on another thread until the block ends. Their own stage loads the rest, and reports faults."""
-    stopped, entries = threading.Event(), {entry for entry, _ in units}
-
-    def tick() -> None:
-        if stopped.is_set():
-            raise CancelledError
+    stopped = threading.Event()
+    tick = _until(stopped)
 
     def load() -> None:
         with torch.inference_mode(), selected(device):
@@ -118,13 +126,8 @@ def preloading(units: Sequence[tuple[Residency, str]], device: torch.device) -> 
                 entry.load(name, tick)
 
     with ThreadPoolExecutor(1, thread_name_prefix="h3-kiln-preload") as pool:
-        for entry in entries:
-            entry.in_use += 1
-        loading = pool.submit(load)
+        pool.submit(load)
         try:
             yield
         finally:
             stopped.set()
-            wait([loading])
-            for entry in entries:
-                entry.in_use -= 1

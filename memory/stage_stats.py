@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,8 @@ import psutil
 import torch
 
 from ..engine.devices import synchronize
+
+MOST_STAGES = 64  # of one run. A process that only ever encodes never closes its run.
 
 
 @dataclass(frozen=True)
@@ -45,29 +49,40 @@ def _peak(device: torch.device) -> int:
     return int(highest) * 1024 - int(psutil.Process().memory_info().shared)
 
 
+class _OpenRun(threading.local):
+    """Each thread has its own, so that pictures made side by side keep their stages apart."""
+
+    def __init__(self) -> None:
+        self.stages: deque[Stage] = deque(maxlen=MOST_STAGES)
+
+
 class StageStats:
     def __init__(self) -> None:
         self.last_run: list[Stage] = []
         self.last_picture: dict[str, object] = {}
-        self._open: list[Stage] = []
+        self._open = _OpenRun()
 
     @contextlib.contextmanager
     def stage(self, name: str, device: torch.device, held: int, predicted: int) -> Iterator[None]:
-        base, started = _start(device), time.perf_counter()
+        """Measures the block, and adds it to this thread's run."""
+        base = _start(device)
+        started = time.perf_counter()
         try:
             yield
         except BaseException:
-            self._open = []  # the run was cancelled or failed, and its stages are not the next one's
+            self._open.stages.clear()  # the run was cancelled or failed, and its stages are not the next one's
             raise
         synchronize(device)
         peak = None if base is None else held + max(_peak(device) - base, 0)
-        # Bounded, for a process that only ever encodes.
-        self._open = [*self._open[-63:], Stage(name, time.perf_counter() - started, predicted, peak)]
+        self._open.stages.append(Stage(name, time.perf_counter() - started, predicted, peak))
 
     def close_run(self, picture: dict[str, object]) -> list[Stage]:
-        """A run is every stage since the last picture was finished."""
-        self.last_run, self.last_picture, self._open = self._open, picture, []
-        return self.last_run
+        """Ends this thread's run, which is every stage since it last finished a picture."""
+        stages = list(self._open.stages)
+        self._open.stages.clear()
+        self.last_run = stages
+        self.last_picture = picture
+        return stages
 
 
 STAGE_STATS = StageStats()

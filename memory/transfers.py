@@ -23,7 +23,8 @@ def on_default_stream(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.stream(default := torch.cuda.default_stream(device)):
+    default = torch.cuda.default_stream(device)
+    with torch.cuda.stream(default):
         yield
     default.synchronize()
 
@@ -40,7 +41,8 @@ def to_ram(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cuda or tensor.nbytes < 2**20:
         return tensor.cpu()
     copy = allocate(tuple(tensor.shape), tensor.dtype, torch.device("cpu"))
-    if error := int(torch.cuda.cudart().cudaHostRegister(copy.data_ptr(), copy.nbytes, 0)):
+    error = int(torch.cuda.cudart().cudaHostRegister(copy.data_ptr(), copy.nbytes, 0))
+    if error:
         log.info("H3 Kiln: RAM cannot be pinned (CUDA error %d), so streaming is slower.", error)
         with contextlib.suppress(RuntimeError):  # CUDA reports the error once more, at the next launch
             tensor.new_ones(1)

@@ -23,7 +23,7 @@ def status(device: torch.device) -> dict[str, Any]:
         "cap_bytes": budget.cap,
         "resident_bytes": CACHE.held(),
         "components": CACHE.describe(),
-        "encodings_bytes": int(IN_MEMORY.currsize),
+        "encodings_bytes": IN_MEMORY.nbytes,
         "disk_cache_bytes": sum(sum(store.groups().values()) for store in (PREPARED, ENCODINGS)),
         "disk_cache_bound_bytes": settings.cache_bound(),
         "last_run": {

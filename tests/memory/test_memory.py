@@ -26,10 +26,10 @@ from h3_kiln.engine.pictures.references import Picture
 from h3_kiln.engine.progress import Progress
 from h3_kiln.errors import KilnError, NoRoomError
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
-from h3_kiln.memory import budget, process_claims
+from h3_kiln.memory import budget, process_claims, stages
 from h3_kiln.memory.budget import Readings
-from h3_kiln.memory.placement import Needs
-from h3_kiln.memory.weight_cache import Host
+from h3_kiln.memory.disk_cache import ENCODINGS
+from h3_kiln.memory.host import Host
 from h3_kiln.pipeline.encoding import Encoding, encoder_needs
 from h3_kiln.pipeline.job import Job
 from h3_kiln.pipeline.needs import check, of_decoding, of_sampling
@@ -190,7 +190,7 @@ def test_streaming_gives_the_same_bytes_within_the_cap(deep, empty_cache, monkey
     options = {"kernels": kernels, "precision": precision, "encoder": "nf4"}
     expected, whole = make(deep, **options), resident(empty_cache, "transformer")
     empty_cache.release()
-    shutil.rmtree(os.environ["H3_KILN_CACHE_DIR"] + "/encodings")
+    shutil.rmtree(ENCODINGS.folder, ignore_errors=True)
     cap = room_for(deep, share, kernels, precision)
     monkeypatch.setenv("H3_KILN_MEMORY_GB", str(cap / GB))
     streamed = make(deep, **options)
@@ -206,7 +206,7 @@ def test_a_streamed_encoder_gives_the_same_bytes_and_leaves_the_transformer_alon
     expected = encode(sharded, images=picture, encoder="nf4").segments[0].embeddings
     empty_cache.release()
     make(deep)
-    shutil.rmtree(os.environ["H3_KILN_CACHE_DIR"] + "/encodings")
+    shutil.rmtree(ENCODINGS.folder, ignore_errors=True)
     held = resident(empty_cache, "transformer")
     encoding = Encoding(open_encoder(at(sharded)), PROMPT, [Picture(picture[0])], False)
     needs = encoder_needs(encoding.encoder, encoding.passages[0], CPU)
@@ -268,8 +268,8 @@ def test_room_is_made_for_work_that_holds_no_weights(deep, empty_cache, monkeypa
     make(deep)
     held = empty_cache.held()
     monkeypatch.setenv("H3_KILN_MEMORY_GB", str(held / GB))
-    empty_cache.make_room(Needs("probing", open_transformer(at(deep)).component, [], working=held // 2), CPU)
-    assert 0.4 * held < empty_cache.held() <= held // 2
+    with stages.room_for_work(held // 2, CPU):
+        assert 0.4 * held < empty_cache.held() <= held // 2
 
 
 def test_release_frees_every_tensor_with_no_help_from_the_collector(sharded, empty_cache):
