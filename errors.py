@@ -1,6 +1,16 @@
-from typing import TypeVar
+"""The errors that a user can act on."""
+
+from typing import TypedDict, TypeVar
 
 T = TypeVar("T")
+
+
+class ErrorData(TypedDict):
+    """An error in built-in types, for another process or thread. It holds no traceback, and so no tensors."""
+
+    kind: str
+    message: str
+    field: str | None
 
 
 class KilnError(ValueError):
@@ -11,6 +21,14 @@ class KilnError(ValueError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field  # the request field at fault, if there is one
+
+    def to_data(self) -> ErrorData:
+        return {"kind": type(self).__name__, "message": str(self), "field": self.field}
+
+    @staticmethod
+    def from_data(data: ErrorData) -> "KilnError":
+        """The same error again. Its class decides a route's status."""
+        return _kinds(KilnError)[data["kind"]](data["message"], data["field"])
 
 
 class NoRoomError(KilnError):
@@ -59,7 +77,16 @@ class ClusterError(KilnError):
     code = "cluster_failed"
 
 
+def _kinds(base: type[KilnError]) -> dict[str, type[KilnError]]:
+    """That class and all below it, by name."""
+    kinds = {base.__name__: base}
+    for subclass in base.__subclasses__():
+        kinds |= _kinds(subclass)
+    return kinds
+
+
 def unwrap(outcome: T | KilnError) -> T:
+    """The outcome, or its error raised."""
     if isinstance(outcome, KilnError):
         raise outcome
     return outcome

@@ -87,7 +87,7 @@ class Worker(logging.Handler):
                 result = getattr(self._tasks, name)(recorder, **arguments)
             return {"result": result}
         except KilnError as error:
-            return {"refused": (error.code, str(error), error.field)}
+            return {"refused": error.to_data()}
         except (Cancelled, PeerStopped, PeerLost) as error:
             return {"stopped": str(error)}
         except Exception as error:  # such as a CUDA fault, after which the process cannot be trusted

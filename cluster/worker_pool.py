@@ -22,7 +22,6 @@ START_SECONDS = 300
 TICK_SECONDS = 0.1
 SILENT_SECONDS = 2  # a sound worker answers four times a second
 SHARED_SETTINGS = ("H3_KILN_MEMORY_GB", "H3_KILN_KERNELS")  # for a host that has no value of its own
-_ERRORS = {kind.code: kind for kind in KilnError.__subclasses__()}
 Update = tuple[str, int, int]
 
 
@@ -261,8 +260,8 @@ class WorkerPool:
                 answer["waiting"],
             )
         if "refused" in answer:
-            code, text, field = answer["refused"]
-            raise _ERRORS.get(code, KilnError)(f"On {member}: {text}", field)
+            refusal = answer["refused"]
+            raise KilnError.from_data(refusal | {"message": f"On {member}: {refusal['message']}"})
         if "failed" in answer:
             self._lose(member, f"failed ({answer['failed']})")
         elif "result" in answer or "stopped" in answer:
