@@ -1,4 +1,4 @@
-"""Loads the repository root as the package `h3_kiln`, offline and with a cache folder of its own."""
+"""Loads the repository root as the package `h3_kiln`, offline and with cache and settings folders of its own."""
 
 import atexit
 import importlib.util
@@ -15,7 +15,9 @@ for name in [name for name in os.environ if name.startswith("H3_KILN_")]:
     del os.environ[name]
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["H3_KILN_CACHE_DIR"] = tempfile.mkdtemp(prefix="h3-kiln-cache-")
-atexit.register(shutil.rmtree, os.environ["H3_KILN_CACHE_DIR"], ignore_errors=True)
+os.environ["XDG_CONFIG_HOME"] = tempfile.mkdtemp(prefix="h3-kiln-config-")  # where `h3-kiln tune` keeps its choices
+for name in ("H3_KILN_CACHE_DIR", "XDG_CONFIG_HOME"):
+    atexit.register(shutil.rmtree, os.environ[name], ignore_errors=True)
 
 spec = importlib.util.spec_from_file_location("h3_kiln", ROOT / "__init__.py", submodule_search_locations=[str(ROOT)])
 sys.modules["h3_kiln"] = importlib.util.module_from_spec(spec)
