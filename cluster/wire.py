@@ -52,7 +52,7 @@ def from_job(job: Job, index: int) -> Plain:
     if isinstance(job.conditioning, Conditioning):
         conditioning |= {name: [*map(vars, conditioning[name])] for name in ("segments", "references", "encoded")}
     conditioning = _plain(conditioning)
-    request = job.request.single(job.request.seeds[index]).settings | {"sigmas": job.request.sigmas}
+    request = job.request.single(job.request.seeds[index]).given
     start, upscaler = (
         job.start and vars(job.start.item(index)),
         job.upscaler and consistency.describe_upscaler(job.upscaler),

@@ -9,6 +9,11 @@ from .size import Size
 IMAGE_TAG, TEXT_TAG = 0, 1
 BOTH, ENCODER_ONLY = "both", "encoder only"
 USES = (BOTH, ENCODER_ONLY)
+_INVISIBLE = "\u200b\u200c\u200d\u2060\ufeff"
+
+
+def is_blank(prompt: str) -> bool:
+    return not prompt.strip().strip(_INVISIBLE).strip()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,6 +22,11 @@ class Segment:
     tags: torch.Tensor  # [tokens], int64
     start: int = 0  # the first interval of the grid that it applies to, whatever the steps
     stop: int | None = None  # the interval after its last; None runs to the end
+    weights: torch.Tensor | None = None  # [tokens], fp32: the prompt weights, unless all are 1
+
+    @property
+    def token_weights(self) -> torch.Tensor:
+        return torch.ones(len(self.tags)) if self.weights is None else self.weights
 
     def covers(self, interval: int) -> bool:
         return self.start <= interval and (self.stop is None or interval < self.stop)
@@ -53,6 +63,7 @@ class Outline:
     tokens: int
     references: tuple[Size, ...] = ()  # of those that the VAE sees
     first_picture: Size | None = None
+    blank: bool = False  # no words and no pictures
 
     @property
     def outline(self) -> "Outline":
@@ -66,6 +77,7 @@ class Conditioning:
     encoder: EncoderIdentity
     encoded: tuple[EncodedReference, ...] = ()  # in place of `references`
     prompt: str | None = None  # for the picture's record, where it is known
+    prompt_weights: bool = False  # whether the weights in `prompt` were read as such
 
     @property
     def tokens(self) -> int:
@@ -75,8 +87,9 @@ class Conditioning:
     def outline(self) -> Outline:
         sizes = [Size.of_pixels(reference.pixels) for reference in self.latent_references]
         sizes += [reference.size for reference in self.encoded]
-        first = next((r.size for group in (self.references, self.encoded) for r in group), None)
-        return Outline(self.encoder, self.tokens, tuple(sizes), first)
+        sources = [reference.size for reference in self.references] + [reference.size for reference in self.encoded]
+        blank = self.prompt is not None and is_blank(self.prompt) and not sources
+        return Outline(self.encoder, self.tokens, tuple(sizes), sources[0] if sources else None, blank)
 
     @property
     def latent_references(self) -> list[Reference]:

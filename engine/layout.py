@@ -10,6 +10,7 @@ from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3
 from diffusers.modular_pipelines.minimax_h3_image.before_denoise import build_image_packed_sequence
 
 from .conditioning import IMAGE_TAG
+from .emphasis import Emphasis, emphasis_of
 from .size import Size
 from .weights import Block, TransformerConfig
 
@@ -24,6 +25,7 @@ class Layout:
     runs: tuple[tuple[int, int, int], ...]  # the same as (start, stop, kind), on the host
     text_rows: int
     target_start: int  # the generated picture's first row
+    emphasis: Emphasis | None = None  # the rows that have a prompt weight
 
     @property
     def rows(self) -> int:
@@ -46,8 +48,9 @@ def lay_out(
     references: Sequence[Size],
     target: Size,
     device: torch.device,
+    weights: torch.Tensor | None = None,
 ) -> Layout:
-    """`references` and `target` are in latent pixels."""
+    """`references` and `target` are in latent pixels. `weights` are the text rows' prompt weights."""
     positions, kinds, _, _, reference_rows = build_image_packed_sequence(
         tags, [size.shape for size in references], *target.shape, config.patch_size, IMAGE_TAG
     )
@@ -60,4 +63,5 @@ def lay_out(
         start = stop
     rope = MiniMaxH3ImageRotaryPosEmbed(config.rope_freq_dim, config.rope_theta).to(device)
     cos, sin = rope(positions.float().to(device))
-    return Layout(cos, sin, kinds.to(device), tuple(runs), len(tags), target_start)
+    emphasis = None if weights is None else emphasis_of(weights, device)
+    return Layout(cos, sin, kinds.to(device), tuple(runs), len(tags), target_start, emphasis)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from PIL import Image
 
-from ..engine.conditioning import BOTH, Conditioning, Outline, Reference, Segment
+from ..engine.conditioning import BOTH, Conditioning, Outline, Reference, Segment, is_blank
 from ..engine.pictures.references import Picture
 from ..engine.progress import Progress
 from ..engine.size import Size
 from ..engine.text import encoder as qwen
 from ..engine.text import prompt as prompts
+from ..engine.text.weights import WeightedText, doubts, parse_weights
 from ..engine.weights import Tensors, Weights
 from ..errors import KilnError
 from ..loaders.handles import EncoderHandle
@@ -29,56 +30,113 @@ class Passage:
     """One pass through the encoder."""
 
     ids: list[int]
-    tags: list[int]
     views: list[torch.Tensor]  # the pictures as the encoder sees them, [height, width, 3] uint8
-    patches: list[int]
-    stop: int | None = None
+    patches: list[int]  # of each view
+
+
+@dataclass(frozen=True)
+class _PlannedSegment:
+    """A `Segment` but for its embeddings."""
+
+    passage: Passage
+    tokens: prompts.Tokens
+    stop: int | None
+
+    def finished(self, embeddings: torch.Tensor) -> Segment:
+        weighted = any(weight != 1 for weight in self.tokens.weights)
+        weights = torch.tensor(self.tokens.weights) if weighted else None
+        return Segment(embeddings, torch.tensor(self.tokens.tags), stop=self.stop, weights=weights)
 
 
 class Encoding:
     """A conditioning that is yet to be made. Its input is checked and tokenised, and no weight has been read."""
 
-    def __init__(self, encoder: EncoderHandle, prompt: str, pictures: Sequence[Picture], soft_start: bool) -> None:
-        self.encoder, self.warnings = encoder, list[str]()
-        warn = self.warnings.append
-        prompts.check_prompt(prompt, len(pictures))
+    def __init__(
+        self,
+        encoder: EncoderHandle,
+        prompt: str,
+        pictures: Sequence[Picture],
+        soft_start: bool,
+        prompt_weights: bool = False,
+    ) -> None:
+        """The prompt may be blank, as in ComfyUI's own nodes: with pictures alone, or as a negative prompt."""
+        self.encoder = encoder
         self.prompt = prompt
-        self.warnings += prompts.foreign_syntax(prompt)
+        self.prompt_weights = prompt_weights
+        text = _read(prompt, len(pictures), prompt_weights)
+        self.phrases = text.phrases
+        self.warnings = _warnings(text, pictures, soft_start, prompt_weights)
         if (pictures or soft_start) and encoder.no_vision:
             raise KilnError(f"Pictures and soft_start need the encoder's vision tower, but {encoder.no_vision}")
-        sizes = [picture.sizes(encoder.limits, f"Picture {n}") for n, picture in enumerate(pictures, 1)]
-        self._pictures = [(picture, Size(*size)) for picture, (size, _) in zip(pictures, sizes, strict=True)]
-        for number, picture in enumerate(pictures, 1):
-            if picture.transparent:
-                warn(f"Picture {number} has transparency. The model sees the colours beneath it, not alpha.")
+        tokens = prompts.tokenize(encoder.tokenizer, text)
+        if not tokens and not pictures:
+            tokens = prompts.unweighted([encoder.tokenizer.pad_token_id])  # as ComfyUI encodes an empty prompt
 
-        views = [picture.resized(size) for picture, (_, size) in zip(pictures, sizes, strict=True)]
-        self.passages = [self._passage(prompts.tokenize(encoder.tokenizer, prompt, warn), views)]
-        if soft_start and pictures:
-            warn("soft_start is for text-only pictures, and was left out because there are references.")
-        elif soft_start:
+        self._pictures: list[tuple[Picture, Size]] = []  # each with the size at which the VAE gets it
+        views = []
+        for number, picture in enumerate(pictures, 1):
+            for_vae, for_encoder = picture.sizes(encoder.limits, f"Picture {number}")
+            self._pictures.append((picture, Size(*for_vae)))
+            views.append(picture.resized(for_encoder))
+
+        self._segments = [self._plan(views, tokens)]
+        if soft_start and not pictures:
             blank = torch.zeros(SOFT_START_SIDE, SOFT_START_SIDE, 3, dtype=torch.uint8)
-            self.passages.insert(0, self._passage([], [blank], SOFT_START_STEPS))
+            self._segments.insert(0, self._plan([blank], prompts.unweighted([]), SOFT_START_STEPS))
         self.outline = Outline(
             encoder.identity,
-            sum(len(passage.ids) for passage in self.passages),
-            tuple(size for picture, size in self._pictures if picture.use == BOTH),
-            Size(*pictures[0].image.size) if pictures else None,
+            tokens=sum(len(segment.tokens) for segment in self._segments),
+            references=tuple(size for picture, size in self._pictures if picture.use == BOTH),
+            first_picture=Size(*pictures[0].image.size) if pictures else None,
+            blank=is_blank(prompt) and not pictures,
         )
 
-    def _passage(self, prompt_ids: list[int], views: list[torch.Tensor], stop: int | None = None) -> Passage:
+    @property
+    def passages(self) -> list[Passage]:
+        return [segment.passage for segment in self._segments]
+
+    def _plan(self, views: list[torch.Tensor], text: prompts.Tokens, stop: int | None = None) -> _PlannedSegment:
         encoder = self.encoder
         patches = [encoder.image_processor().get_number_of_image_patches(*view.shape[:2], {}) for view in views]
         merged = encoder.config.vision_config.spatial_merge_size**2
-        ids, tags = prompts.with_pictures(encoder.tokenizer, prompt_ids, [count // merged for count in patches])
-        if max(ids) >= encoder.config.text_config.vocab_size:
+        tokens = prompts.vision_blocks(encoder.tokenizer, [count // merged for count in patches]) + text
+        if max(tokens.ids) >= encoder.config.text_config.vocab_size:
             raise KilnError(f"The tokenizer does not fit the encoder {encoder.component.model}. Download both again.")
-        return Passage(ids, tags, views, patches, stop)
+        return _PlannedSegment(Passage(tokens.ids, views, patches), tokens, stop)
 
     def conditioning(self, embed: Callable[[Passage], torch.Tensor]) -> Conditioning:
-        segments = tuple(Segment(embed(each), torch.tensor(each.tags), stop=each.stop) for each in self.passages)
-        references = tuple(Reference(p.resized(size), Size(*p.image.size), p.use) for p, size in self._pictures)
-        return Conditioning(segments, references, self.encoder.identity, prompt=self.prompt)
+        """Made with `embed`, which runs the encoder."""
+        segments = tuple(segment.finished(embed(segment.passage)) for segment in self._segments)
+        references = tuple(
+            Reference(picture.resized(size), Size(*picture.image.size), picture.use) for picture, size in self._pictures
+        )
+        return Conditioning(
+            segments, references, self.encoder.identity, prompt=self.prompt, prompt_weights=self.prompt_weights
+        )
+
+
+def _read(prompt: str, pictures: int, prompt_weights: bool) -> WeightedText:
+    """The prompt as the encoder is to see it, checked."""
+    prompts.check_prompt(prompt, pictures, may_be_blank=True)
+    if not prompt_weights:
+        return WeightedText(prompt)
+    text = parse_weights(prompt)
+    prompts.check_prompt(
+        text.text, pictures, may_be_blank=True
+    )  # taking brackets out may have joined a marker's halves
+    return text
+
+
+def _warnings(text: WeightedText, pictures: Sequence[Picture], soft_start: bool, prompt_weights: bool) -> list[str]:
+    warnings = prompts.foreign_syntax(text.text, prompt_weights)
+    if prompt_weights:
+        warnings += doubts(text)
+    for number, picture in enumerate(pictures, 1):
+        if picture.transparent:
+            warnings.append(f"Picture {number} has transparency. The model sees the colours beneath it, not alpha.")
+    if soft_start and pictures:
+        warnings.append("soft_start is for text-only pictures, and was left out because there are references.")
+    return warnings
 
 
 def encoder_needs(encoder: EncoderHandle, passage: Passage, device: torch.device) -> Needs:

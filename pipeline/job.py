@@ -12,17 +12,20 @@ import torch
 from PIL import Image
 
 from ..engine.conditioning import Conditioning, EncoderIdentity, Outline
-from ..engine.kernels.attention import SPARSE_ROWS
 from ..engine.pictures.masks import Crop
 from ..engine.pictures.start import Start
 from ..engine.sampling.schedule import Schedule
+from ..engine.sampling.tiles import Tiling
+from ..engine.size import Size
+from ..engine.text.prompt import BLANK
 from ..errors import KilnError
 from ..loaders.component import Component
-from ..loaders.find import MINIATURE, MINIATURE_SIDE
 from ..memory.stage_stats import Stage
 from ..settings import VERSION
-from .request import Request, Size, check_size
-from .scheduling import plan_schedule
+from . import canvases
+from .notes import notes_on
+from .request import Request
+from .scheduling import Plan, plan_schedule
 
 if TYPE_CHECKING:  # they import diffusers, and ComfyUI imports this file as it starts
     from ..loaders.handles import TransformerHandle, VaeHandle
@@ -30,6 +33,7 @@ if TYPE_CHECKING:  # they import diffusers, and ComfyUI imports this file as it 
 
 
 def check_width(encoder: EncoderIdentity, transformer: "TransformerHandle") -> None:
+    """Refuses embeddings that the transformer cannot read."""
     if encoder.width != transformer.config.text_dim:
         raise KilnError(
             f"The encoder {encoder.model} gives embeddings of width {encoder.width}, but the transformer "
@@ -40,7 +44,7 @@ def check_width(encoder: EncoderIdentity, transformer: "TransformerHandle") -> N
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Making one refuses all that any machine would refuse."""
+    """One run of the models. Making one refuses all that any machine would refuse."""
 
     transformer: "TransformerHandle"
     vae: "VaeHandle"
@@ -53,54 +57,59 @@ class Job:
 
     def __post_init__(self) -> None:
         self.request.check_start(self.start is not None)
-        _ = self.size, self.schedule
-        config, name = self.transformer.config, self.transformer.component.model
-        check_width(self.outline.encoder, self.transformer)
-        if self.vae.config["latent_channels"] != config.in_channels:
-            raise KilnError(
-                f"The VAE {self.vae.component.model} has {self.vae.config['latent_channels']} latent channels, but the "
-                f"transformer {name} has {config.in_channels}. Choose the same model in both loaders."
-            )
-
-        if self.upscaler and self.upscaler.options != f"{config.in_channels} channels":
-            raise KilnError(
-                f"The upscaler {self.upscaler.model} has {self.upscaler.options}, and {name} has "
-                f"{config.in_channels}. Leave it out."
-            )
+        if self.outline.blank:
+            raise KilnError(BLANK, "prompt")
+        # Working these out refuses a bad size or schedule.
+        _ = self.size, self.plan
+        self._check_models()
         if self.start:
             self._check_start(self.start)
 
-    def _check_start(self, start: Start) -> None:
-        if len(start) not in (1, self.request.batch_size):
+    def _check_models(self) -> None:
+        check_width(self.outline.encoder, self.transformer)
+        name = self.transformer.component.model
+        channels = self.transformer.config.in_channels
+        if self.vae.config["latent_channels"] != channels:
             raise KilnError(
-                f"start has {len(start)} pictures, and batch_size is {self.request.batch_size}. Set it to 1."
+                f"The VAE {self.vae.component.model} has {self.vae.config['latent_channels']} latent channels, but the "
+                f"transformer {name} has {channels}. Choose the same model in both loaders."
             )
+        if self.upscaler and self.upscaler.options != f"{channels} channels":
+            raise KilnError(
+                f"The upscaler {self.upscaler.model} has {self.upscaler.options}, and {name} has {channels}. Leave "
+                "it out.",
+                "upscaler",
+            )
+
+    def _check_start(self, start: Start) -> None:
+        request = self.request
+        if len(start) not in (1, request.batch_size):
+            raise KilnError(f"start has {len(start)} pictures, and batch_size is {request.batch_size}. Set it to 1.")
         if start.latents is None:
             return
-        (width, height), channels = self.canvas, self.transformer.config.in_channels
+        channels = self.transformer.config.in_channels
         if start.latents.shape[1] != channels:
             raise KilnError(
                 f"start is a latent of another model: it has {start.latents.shape[1]} channels, not {channels}. Use a "
                 "picture, or a latent from this VAE."
             )
-        if width % self.multiple or height % self.multiple:
+        canvases.check_typed(self.canvas, tiled=bool(request.tile_size))
+        if request.follows_picture:
+            return
+        # Empty Latent Image and VAE Encode drop a rim that is narrower than a latent pixel.
+        cropped = self.size.divided(self.vae.ratio).times(self.vae.ratio)
+        if self.canvas not in (cropped, request.canvas(self.size, self.multiple)):
             raise KilnError(
-                f"start is a latent of {width}x{height} pixels, and each side must be a multiple of {self.multiple}. "
-                "Resize it, or use a picture."
-            )
-        check_size(width, height, followed=True)
-        if not self.request.follows_picture and self.canvas not in (
-            self.size,
-            self.request.canvas(self.size, self.multiple),
-        ):
-            raise KilnError(
-                f"start is a latent of {width}x{height} pixels, and width and height are "
-                f"{self.size[0]}x{self.size[1]}. "
-                "Set them to 0, or resize the latent."
+                f"start is a latent of {self.canvas} pixels, and width and height are {self.size}. Set them to 0, or "
+                "resize the latent."
             )
 
     def replace(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, **changes)
+
+    def with_references(self, sizes: Sequence[Size]) -> "Job":
+        """An outline of the same job with references of those sizes, to compare costs."""
+        return self.replace(conditioning=dataclasses.replace(self.outline, references=tuple(sizes)))
 
     @cached_property
     def outline(self) -> Outline:
@@ -117,10 +126,17 @@ class Job:
 
     @cached_property
     def size(self) -> Size:
-        return self.request.size(self.start.size(self.vae.ratio) if self.start else self.outline.first_picture)
+        """Of the result."""
+        if not self.start:
+            return self.request.size(self.outline.first_picture)
+        own = self.start.size(self.vae.ratio)
+        if self.start.mask is not None and not (self.request.width or self.request.height):
+            return own  # at any size and shape, since only the mask's surroundings need a canvas
+        return self.request.size(own)
 
     @cached_property
     def canvas(self) -> Size:
+        """What is generated, in pixels."""
         if self.start and self.start.latents is not None:
             return self.start.size(self.vae.ratio)
         return self.request.canvas(self.size, self.multiple)
@@ -131,59 +147,69 @@ class Job:
 
     @property
     def draft_latent(self) -> Size:
+        """Half the latent's sides, rounded up to whole patches."""
         _, high, wide = self.transformer.config.patch_size
         return Size(math.ceil(self.latent.width / (2 * wide)) * wide, math.ceil(self.latent.height / (2 * high)) * high)
 
     @cached_property
-    def schedule(self) -> Schedule:
-        return plan_schedule(self.request, self.transformer)[0]
+    def plan(self) -> Plan:
+        return plan_schedule(self.request, self.transformer)
 
     @property
-    def notes(self) -> list[str]:
-        """Warnings that follow from the job itself."""
-        notes = plan_schedule(self.request, self.transformer)[1]
-        if self.transformer.location.name == MINIATURE and max(self.canvas) > 2 * MINIATURE_SIDE:
-            notes.append(
-                f"The miniature draws at {MINIATURE_SIDE}x{MINIATURE_SIDE}, and gives a blur on this canvas. Set width "
-                f"and height to {MINIATURE_SIDE}, and min_canvas to 32."
-            )
-        if last := self.schedule.sigmas[-1]:
-            notes.append(f"sigmas end at {last:.3g}, so the picture still holds noise. End them at 0 to finish it.")
-        width, height = self.start.size(self.vae.ratio) if self.start else self.canvas
-        if abs(math.log(width * self.canvas[1] / (height * self.canvas[0]))) > self.multiple / min(self.canvas):
-            notes.append(
-                f"start is {width}x{height}, and was stretched to {self.size[0]}x{self.size[1]}. A width and height "
-                "of 0 follow it."
-            )
-        if self.request.attention == "sol" and self.tokens < SPARSE_ROWS:
-            notes.append(f"attention=sol starts at {SPARSE_ROWS:,} tokens. This has {self.tokens:,}, so it was exact.")
-        if self.start and self.start.mask is None and self.schedule.sigmas[0] == 1:
-            notes.append("At denoise 1 with no mask, start gives only its size. Lower denoise to keep some of it.")
-        return notes
+    def schedule(self) -> Schedule:
+        return self.plan.schedule
+
+    @property
+    def tiling(self) -> Tiling:
+        """Of a step at full size."""
+        return Tiling(self.latent, self.request.tile_size // self.vae.ratio)
+
+    @property
+    def tilings(self) -> list[Tiling]:
+        """For each step."""
+        drafts = self.schedule.draft_steps
+        draft = Tiling(self.draft_latent, self.tiling.side)
+        return [draft] * drafts + [self.tiling] * (len(self.schedule.steps) - drafts)
+
+    @property
+    def passes(self) -> int:
+        """Through the transformer, for each picture."""
+        return sum(map(len, self.tilings))
+
+    @property
+    def reference_tokens(self) -> int:
+        return sum(size.divided(self.multiple).area for size in self.outline.references)
 
     @property
     def tokens(self) -> int:
-        sizes = (*self.outline.references, self.canvas)
-        return self.outline.tokens + sum((w // self.multiple) * (h // self.multiple) for w, h in sizes)
+        """The length of the longest sequence that the transformer sees."""
+        return self._rows(self.tiling.tile)
+
+    def _rows(self, latent: Size) -> int:
+        _, high, wide = self.transformer.config.patch_size
+        generated = math.ceil(latent.width / wide) * math.ceil(latent.height / high)
+        return self.outline.tokens + self.reference_tokens + generated
 
     @property
     def operations(self) -> float:
         """Floating-point operations in the blocks' matmuls and attention."""
-        c, drafts = self.transformer.config, self.schedule.draft_steps
-        saved = (math.prod(self.latent) - math.prod(self.draft_latent)) // math.prod(c.patch_size)
-        lengths = [self.tokens - saved] * drafts + [self.tokens] * (len(self.schedule.steps) - drafts)
-        blocks = sum(
-            rows * (c.hidden_size * (8 * c.inner_dim + 6 * c.ffn_dim) + 4 * rows * c.inner_dim) for rows in lengths
-        )
-        return float(blocks * c.num_layers * self.request.batch_size)
+        config = self.transformer.config
+        weights = sum(outputs * inputs for outputs, inputs in config.matrix_shapes)
+        per_block = 0
+        for tiling in self.tilings:
+            rows = self._rows(tiling.tile)
+            per_block += len(tiling) * (2 * weights * rows + 4 * config.inner_dim * rows**2)
+        return float(per_block * config.num_layers * self.request.batch_size)
 
     @property
     def nbytes(self) -> int:
         """What it holds in RAM once it is encoded."""
-        outline, crop = self.outline, self.crop
-        conditioning = 2 * outline.tokens * outline.encoder.width + 3 * sum(map(math.prod, outline.references))
-        held = [*([crop.source, crop.mask] if crop else ()), *(vars(self.start).values() if self.start else ())]
-        return conditioning + sum(tensor.nbytes for tensor in held if tensor is not None)
+        embeddings = 2 * self.outline.tokens * self.outline.encoder.width
+        references = 3 * sum(size.area for size in self.outline.references)
+        tensors = [self.start.pixels, self.start.latents, self.start.mask] if self.start else []
+        if self.crop:
+            tensors += [self.crop.source, self.crop.mask]
+        return embeddings + references + sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,7 +249,7 @@ class Result:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys([*self.job.warnings, *self.job.notes]))
+        return list(dict.fromkeys([*self.job.warnings, *notes_on(self.job)]))
 
     @property
     def seconds(self) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch
 
 from ..engine.blocks.fast_block import branch_bytes
 from ..engine.kernels.kernel_set import KernelSet
+from ..engine.size import Size
 from ..errors import KilnError
 from ..loaders.handles import TransformerHandle, VaeHandle
 from ..loaders.open import open_transformer
@@ -15,7 +16,6 @@ from ..memory import budget, estimates
 from ..memory.placement import Needs
 from ..memory.weight_cache import CACHE
 from .job import Job
-from .request import Size
 
 Alternatives = Iterator[tuple[str, Job]]  # each in words and as a job, from the mildest on
 

@@ -2,26 +2,38 @@
 
 import itertools
 import math
+import re
 import secrets
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, WithJsonSchema, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from ..engine.kernels.kernel_set import Attention
-from ..engine.pictures.sizes import MAX_MEGAPIXELS, MAX_RATIO, MEGAPIXEL
+from ..engine.pictures.references import MAX_PICTURES, MAX_SHORT_EDGE, MIN_SIDE
+from ..engine.pictures.sizes import MAX_MEGAPIXELS, MAX_RATIO, MULTIPLE
+from ..engine.sampling.noise import SEEDS
+from ..engine.sampling.schedule import SIGMA_TOLERANCE
 from ..engine.size import Size
 from ..engine.text.prompt import check_prompt
+from ..engine.text.weights import parse_weights
 from ..errors import KilnError
+from . import canvases
 from .fields import Fields
 
-SEEDS = 2**64
 MAX_SIDE = 16384
 MAX_BATCH = 256
+MAX_STEPS = 50
 MAX_SIGMAS = 200
+MAX_TILE = 4096
+NEEDS_START_BELOW = 0.95  # a first sigma that pure noise no longer stands in for
 START, MASK = "The start", "The mask"
 MAX_TOTAL_PIXELS = 200_000_000  # of the pictures that it brings
 MASK_MARGIN = 128
+
+Spacing = Literal["auto", "grid", "pdmd_image", "pdmd_video"]
+# One number, or one for each picture. Flags, forms and tables give it as text.
+ReferenceSize = Annotated[int | tuple[int, ...], WithJsonSchema({"type": "string"})]
 
 
 def random_seed() -> int:
@@ -29,21 +41,11 @@ def random_seed() -> int:
     return secrets.randbelow(2**31)
 
 
-def check_size(width: int, height: int, followed: bool = False) -> None:
-    why = "The size follows the picture unless you give one. " * followed
-    if width * height > MAX_MEGAPIXELS * MEGAPIXEL:
-        remedy = "Give a smaller size, or shrink the picture" if followed else "Lower the width and height"
-        raise KilnError(
-            f"{why}{width}x{height} is {width * height / MEGAPIXEL:.1f} MP, and a canvas is at most {MAX_MEGAPIXELS} "
-            f"MP ({MAX_MEGAPIXELS * MEGAPIXEL / 1e6:.1f} million pixels). {remedy}."
-        )
-    if max(width, height) > MAX_RATIO * min(width, height):
-        remedy = "Crop or pad the picture" if followed else "Bring width and height closer"
-        raise KilnError(f"{why}{width}x{height} is thinner than {MAX_RATIO}:1, a canvas's limit. {remedy}.")
-
-
 def _side(name: str) -> Any:
-    text = f"The picture's {name} in pixels. 0 follows start, or else Picture 1. A canvas is at most 24 MP and 8:1."
+    text = (
+        f"The picture's {name} in pixels. 0 follows start, or else Picture 1. A canvas is at most "
+        f"{MAX_MEGAPIXELS} MP and {MAX_RATIO}:1."
+    )
     return Field(default=2048, ge=0, le=MAX_SIDE, description=text)
 
 
@@ -53,7 +55,7 @@ class Request(Fields):
     images: SkipJsonSchema[tuple[Any, ...]] = ()
     start: SkipJsonSchema[Any] = None
     mask: SkipJsonSchema[Any] = None  # in OpenAI's sense: transparent where `start`, or else Picture 1, may change
-    sigmas: SkipJsonSchema[Any] = None  # in place of `steps`
+    sigmas: SkipJsonSchema[tuple[float, ...] | None] = None  # in place of `steps`
 
     width: int = _side("width")
     height: int = _side("height")
@@ -86,17 +88,27 @@ class Request(Fields):
         description="Against the harsh texture of text-only pictures: the first two steps also see a blank picture. "
         "It does not apply when there are references.",
     )
+    prompt_weights: bool = Field(
+        default=False,
+        description="Read (red hat:1.4) as more of that phrase, and (blurry:-1) as its opposite. Off, the prompt is "
+        "taken as written.",
+    )
+    reference_size: ReferenceSize = Field(
+        default=0,
+        description="The short edge of the pictures in pixels: one number for all, or one for each, as in 0,512,512. "
+        "Half of it costs a quarter of the tokens, and is lossy. 0 keeps it between 1024 and 2048.",
+    )
 
     steps: int = Field(
         default=6,
         ge=1,
-        le=50,
+        le=MAX_STEPS,
         description="The model is distilled for 6. Fewer are faster and lossy; more are slower, with no known gain.",
     )
     draft_steps: int = Field(
         default=0,
         ge=0,
-        le=50,
+        le=MAX_STEPS,
         description="The first steps run at half the side, for a quarter of the work. Lossy, and the same seed "
         "composes differently.",
     )
@@ -104,28 +116,62 @@ class Request(Fields):
         default="euler",
         description="euler is the model's own. lcm adds new noise at each step, and is reported softer.",
     )
-    spacing: Literal["auto", "grid", "pdmd_image", "pdmd_video"] = Field(
+    spacing: Spacing = Field(
         default="auto",
-        description="Where the steps lie. auto is the checkpoint's grid, or a recognised pDMD LoRA's own sigmas and "
-        "heads at its own step count.",
+        description="Where the steps lie. auto is the checkpoint's grid, or a recognised few-step LoRA's own sigmas "
+        "and heads. grid keeps the checkpoint's with such a LoRA too.",
     )
     denoise: float = Field(
         default=1.0, ge=0, le=1, description="How much of the schedule runs over start. 0 keeps it, and 1 replaces it."
     )
+    nvfp4_steps: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_STEPS,
+        description="The last steps run in 4 bits, where that costs the least quality. Lossy. It needs a Blackwell "
+        "GPU, and memory for a second set of weights.",
+    )
+    tile_size: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_TILE,
+        description="Refine start in overlapping squares of this many pixels, so that its size needs no more working "
+        "memory. Lossy: no tile sees the others. 0 is no tiles.",
+    )
 
-    @field_validator("sigmas")
+    margin: int = Field(
+        default=MASK_MARGIN, ge=0, le=MAX_SIDE, description="Pixels around the mask that the model also sees."
+    )
+    grow: int = Field(default=0, ge=0, le=1024, description="Pixels by which the mask is widened.")
+    feather: int = Field(
+        default=0, ge=0, le=1024, description="Pixels over which the edit fades in, inwards from the mask's edge."
+    )
+    match_colour: bool = Field(
+        default=False, description="Undo the edit's colour drift, as measured on the unmasked part of the cut-out."
+    )
+    keep_unchanged: bool = Field(
+        default=False,
+        description="For an edit with no mask: find where Picture 1 changed, and keep its own pixels elsewhere.",
+    )
+
+    @field_validator("sigmas", mode="before")
     @classmethod
-    def _check_sigmas(cls, given: Any) -> tuple[float, ...] | None:
+    def _read_sigmas(cls, given: Any) -> tuple[float, ...] | None:
         if given is None:
             return None
+        if isinstance(given, str):
+            given = _split(given, MAX_SIGMAS)
         try:
+            # One more than the limit is enough to refuse it, and a generator may have no end.
             sigmas = tuple(map(float, itertools.islice(given, MAX_SIGMAS + 1)))
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise KilnError(f"sigmas is {given!r:.80}. Give a list of numbers.", "sigmas") from error
-        if not 2 <= len(sigmas) <= MAX_SIGMAS:
-            raise KilnError(f"sigmas has {len(given)} values. Give 2 to {MAX_SIGMAS}.", "sigmas")
+        if len(sigmas) > MAX_SIGMAS:
+            raise KilnError(f"sigmas has more than {MAX_SIGMAS} values. Give 2 to {MAX_SIGMAS}.", "sigmas")
+        if len(sigmas) < 2:
+            raise KilnError(f"sigmas has {len(sigmas)} values. Give 2 to {MAX_SIGMAS}.", "sigmas")
         for number, (before, sigma) in enumerate(itertools.pairwise((math.inf, *sigmas)), 1):
-            if not 0 <= sigma <= 1 + 1e-6 or sigma > before - 1e-6:
+            if not 0 <= sigma <= 1 + SIGMA_TOLERANCE or sigma > before - SIGMA_TOLERANCE:
                 raise KilnError(
                     f"Value {number} of sigmas is {sigma:g}. This model's sigmas lie from 1 to 0, and each must be "
                     "lower than the one before.",
@@ -133,42 +179,114 @@ class Request(Fields):
                 )
         return sigmas
 
+    @field_validator("reference_size", mode="before")
+    @classmethod
+    def _read_reference_size(cls, given: object) -> int | tuple[int, ...]:
+        items = given if isinstance(given, list | tuple) else _split(str(given), MAX_PICTURES)
+        if not 1 <= len(items) <= MAX_PICTURES or not all(map(_is_short_edge, items)):
+            raise KilnError(
+                f"reference_size is {given!r:.80}. Give 0 or a whole number from {MIN_SIDE} to {MAX_SHORT_EDGE}, or "
+                "one for each picture, as in 0,512,512.",
+                "reference_size",
+            )
+        edges = tuple(int(float(item)) for item in items)
+        return edges[0] if len(edges) == 1 else edges
+
     @model_validator(mode="before")
     @classmethod
     def _follow_pictures(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"width": 0, "height": 0} | given if given.get("images") or given.get("start") is not None else given
+        if given.get("images") or given.get("start") is not None:
+            return {"width": 0, "height": 0} | given
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.kernels == "reference" and self.attention != "exact":
-            raise KilnError(f"kernels=reference has exact attention only, not {self.attention}. Change one of them.")
+        self._check_kernels()
+        self.check_steps(self.step_count)
+        if self.tile_size % MULTIPLE:
+            raise KilnError(f"tile_size is {self.tile_size}. Use a multiple of {MULTIPLE}.", "tile_size")
         if not self.follows_picture:
-            check_size(self.width, self.height)
-        if self.draft_steps > (steps := len(self.sigmas) - 1 if self.sigmas else self.steps):
-            raise KilnError(f"draft_steps is {self.draft_steps}, and there are {steps} steps. Lower it.", "draft_steps")
+            canvases.check_typed(Size(self.width, self.height), tiled=bool(self.tile_size))
         if "prompt" in self.model_fields_set:
-            check_prompt(self.prompt, len(self.images))
-            self.check_start(self.start is not None)
-            if not self.images and self.start is None:
-                self.size(None)
-                if self.mask is not None:
-                    raise KilnError("A mask needs a picture to edit. Add one, or leave the mask out.")
+            self._check_inputs()
         return self
 
+    def _check_kernels(self) -> None:
+        if self.kernels == "fast":
+            return
+        if self.attention != "exact":
+            raise KilnError(f"kernels=reference has exact attention only, not {self.attention}. Change one of them.")
+        if self.nvfp4_steps:
+            raise KilnError("kernels=reference has no steps in 4 bits. Set nvfp4_steps to 0, or kernels to fast.")
+
+    def _check_inputs(self) -> None:
+        """The prompt and the pictures, against each other and the settings."""
+        check_prompt(self.prompt, len(self.images))
+        if self.prompt_weights:
+            parse_weights(self.prompt)
+        self.check_start(self.start is not None)
+        if isinstance(self.reference_size, tuple) and len(self.reference_size) != len(self.images):
+            raise KilnError(
+                f"reference_size has {len(self.reference_size)} numbers for {len(self.images)} pictures. Give one "
+                "for all, or one for each.",
+                "reference_size",
+            )
+        if self.keep_unchanged and self.mask is not None:
+            raise KilnError(
+                "keep_unchanged finds a mask itself. Leave it off, or leave the mask out.", "keep_unchanged"
+            )
+        if not self.images and self.start is None:
+            if self.keep_unchanged:
+                raise KilnError("keep_unchanged needs a picture to edit. Add one, or leave it off.", "keep_unchanged")
+            self.size(None)
+            if self.mask is not None:
+                raise KilnError("A mask needs a picture to edit. Add one, or leave the mask out.")
+
+    def check_steps(self, count: int, why: str = "there are") -> None:
+        """Refuses drafts and steps in 4 bits that do not fit into `count` steps."""
+        if self.draft_steps >= count:
+            raise KilnError(
+                f"draft_steps is {self.draft_steps}, and {why} {count} steps. At least one must run at full size: "
+                "lower draft_steps.",
+                "draft_steps",
+            )
+        if self.nvfp4_steps > count:
+            raise KilnError(f"nvfp4_steps is {self.nvfp4_steps}, and {why} {count} steps. Lower it.", "nvfp4_steps")
+
     def check_start(self, given: bool) -> None:
-        if not given and self.denoise < 1:
+        """Refuses the settings that need a start, if none is given."""
+        if given:
+            return
+        if self.denoise < 1:
             raise KilnError(
                 f"denoise is {self.denoise:g}, but there is no start. Give one, or set denoise to 1.", "denoise"
             )
-        if not given and self.sigmas and self.sigmas[0] < 0.95:
+        if self.sigmas and self.sigmas[0] < NEEDS_START_BELOW:
             raise KilnError(
                 f"sigmas begin at {self.sigmas[0]:g}, which needs a start. Give one, or begin at 1.", "sigmas"
             )
+        if self.tile_size:
+            raise KilnError("tile_size refines a start, and there is none. Give one, or set it to 0.", "tile_size")
+
+    @property
+    def step_count(self) -> int:
+        return len(self.sigmas) - 1 if self.sigmas else self.steps
+
+    @property
+    def chooses_steps(self) -> bool:
+        """Whether the count of steps was asked for. If not, a few-step LoRA brings its own."""
+        return "steps" in self.model_fields_set or self.sigmas is not None
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All but the prompt and the pictures."""
+        """All but the prompt, the pictures and the sigmas."""
         return {name: getattr(self, name) for name in self.described()}
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that were asked for, and the sigmas. `Request(**given)` is this one without its inputs."""
+        asked = {name: value for name, value in self.settings.items() if name in self.model_fields_set}
+        return asked | {"sigmas": self.sigmas}
 
     @property
     def changed(self) -> dict[str, Any]:
@@ -176,12 +294,17 @@ class Request(Fields):
         return {name: value for name, value in self.settings.items() if value != self.described()[name]["default"]}
 
     @property
+    def short_edges(self) -> tuple[int, ...]:
+        """`reference_size` for each of the images."""
+        if isinstance(self.reference_size, tuple):
+            return self.reference_size
+        return (self.reference_size,) * len(self.images)
+
+    @property
     def sources(self) -> dict[str, Any]:
         """The pictures that it has, by the names that messages use."""
-        named = {f"Picture {number}": image for number, image in enumerate(self.images, 1)} | {
-            START: self.start,
-            MASK: self.mask,
-        }
+        named = {f"Picture {number}": image for number, image in enumerate(self.images, 1)}
+        named |= {START: self.start, MASK: self.mask}
         return {name: source for name, source in named.items() if source is not None}
 
     def with_sources(self, sources: dict[str, Any]) -> Self:
@@ -189,6 +312,7 @@ class Request(Fields):
         return self.replace(images=images, start=sources.get(START), mask=sources.get(MASK))
 
     def single(self, seed: int) -> Self:
+        """The request for one picture of the batch."""
         return self.replace(seed=seed, batch_size=1)
 
     @property
@@ -197,22 +321,39 @@ class Request(Fields):
 
     @property
     def seeds(self) -> list[int]:
-        return [(self.seed + i) % SEEDS for i in range(self.batch_size)]
+        return [(self.seed + index) % SEEDS for index in range(self.batch_size)]
 
-    def size(self, picture: Size | None) -> Size:
+    def size(self, picture: tuple[int, int] | None) -> Size:
         """The output's, given that of the picture to follow. With one side at 0, it keeps that one's proportions."""
         if not self.follows_picture:
             return Size(self.width, self.height)
         if picture is None:
             raise KilnError("A width or height of 0 follows Picture 1, but there is none. Set both, or add a picture.")
-        scale = self.width / picture[0] or self.height / picture[1] or 1
-        width, height = (max(1, round(side * scale)) for side in picture)
-        check_size(width, height, followed=True)
-        return Size(width, height)
+        followed = Size(*picture)
+        if not self.width and not self.height:
+            canvases.check_followed(followed)
+            return followed
+        scale = self.width / followed.width if self.width else self.height / followed.height
+        size = Size(max(1, round(followed.width * scale)), max(1, round(followed.height * scale)))
+        canvases.check_typed(size, tiled=bool(self.tile_size))
+        return size
 
     def canvas(self, size: Size, multiple: int) -> Size:
-        """The (width, height) that is generated, before it is resized to `size`."""
-        from diffusers.modular_pipelines.minimax_h3_image.before_denoise import get_image_canvas_size
+        """What is generated, before it is resized to `size`."""
+        if not (self.width or self.height or self.tile_size):
+            size = canvases.within_reach(size)
+        return canvases.rounded(size, self.min_canvas, multiple)
 
-        height, width = get_image_canvas_size(size[1], size[0], self.min_canvas**2, multiple)
-        return Size(width, height)
+
+def _split(text: str, limit: int) -> list[str]:
+    """The items of a typed list, with or without brackets. Past `limit`, the rest stays one item."""
+    items = re.split(r"\s*[,;\s]\s*", text.strip().strip("[]()").strip(), maxsplit=limit + 1)
+    return items[:-1] if items[-1] == "" else items
+
+
+def _is_short_edge(item: object) -> bool:
+    # Spreadsheets write 512 as 512.0.
+    if not (match := re.fullmatch(r"([0-9]{1,4})(?:\.0)?", str(item))):
+        return False
+    edge = int(match[1])
+    return edge == 0 or MIN_SIDE <= edge <= MAX_SHORT_EDGE

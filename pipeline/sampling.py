@@ -1,9 +1,8 @@
 """The stages that use the transformer: choosing its kernels, and sampling."""
 
 import contextlib
-import dataclasses
 import functools
-import itertools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,7 +16,10 @@ from ..engine.layout import BlockRunner
 from ..engine.progress import Progress
 from ..engine.sampling import solvers
 from ..engine.sampling.denoiser import Denoiser, Transformer
+from ..engine.sampling.noise import Noise
+from ..engine.sampling.tiles import tiled
 from ..engine.sampling.upscaler import upscale
+from ..engine.size import Size
 from ..engine.weights import Block, Weights
 from ..loaders.handles import Adapter, TransformerHandle
 from ..loaders.models.upscaler import UNIT as UPSCALER
@@ -90,51 +92,81 @@ def sample(
     device: torch.device,
     progress: Progress,
     runner: Callable[..., BlockRunner] | None = None,
-    runner_bytes: int = 0,
 ) -> torch.Tensor:
     """[batch, channels, 1, height, width]. The pictures are sampled one by one, so a batch needs no more memory."""
-    config, schedule, conditioning, seeds = job.transformer.config, job.schedule, job.conditioning, job.request.seeds
+    conditioning = job.conditioning
     assert isinstance(conditioning, Conditioning)
-    origins = list(itertools.islice(itertools.cycle(vae_stages.encode_start(job, device, progress)), len(seeds)))
-    if not schedule.steps:
-        return torch.cat([origin.latent for origin in origins])[:, :, None]  # type: ignore[misc]
-    followed = job.canvas if job.request.follows_picture and not job.start else None
-    posteriors = vae_stages.encode_references(job.vae, conditioning, followed, job.fast, device, progress)
+    origins = vae_stages.encode_start(job, device, progress)
+    if not job.schedule.steps:
+        return torch.cat([origin.latent for origin in origins if origin.latent is not None])[:, :, None]
+    posteriors = vae_stages.encode_references(job.vae, conditioning, _framed(job), job.fast, device, progress)
     previewer = vae_stages.previewer(job.vae, kernels, device, progress) if progress.wants_preview else None
-    sizes = [config.whole_patches(posterior.size) for posterior in posteriors]
-    canvases = [*[job.draft_latent] * bool(schedule.draft_steps), job.latent]
-
-    def picture(
-        denoiser: Denoiser, enlarge: solvers.Enlarge, tick: Ticker, seed: int, origin: solvers.Origin
-    ) -> torch.Tensor:
-        draws = solvers.Noise(seed, device)
-        noise, references = draws.begin((1, config.in_channels, *canvases[0].shape), posteriors, sizes)
-        denoise: solvers.Denoise = functools.partial(denoiser, references=references)
-        if previewer:
-            denoise = previewer.watching(denoise, tick.pacer, progress.preview)
-
-        def after_drafts(draft: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return enlarge(draft, job.latent), draws.draw((1, config.in_channels, *job.latent.shape))
-
-        x = solvers.sample(
-            denoise, schedule, solvers.updates(schedule, seed, device), origin.to(device), noise, after_drafts
-        )
-        tick.pacer.finish()
-        return check_finite(x.cpu(), "transformer")
+    sizes = [job.transformer.config.whole_patches(posterior.size) for posterior in posteriors]
 
     def work(model: Transformer, upscaler: Weights | None = None) -> torch.Tensor:
-        enlarge: solvers.Enlarge = solvers.interpolated
-        if upscaler:
-            enlarge = functools.partial(upscale, upscaler.get(UPSCALER), job.vae.config)
-        tick = Ticker("sampling", len(seeds) * len(schedule.steps) * config.num_layers, device, progress)
+        passes = job.passes * job.request.batch_size
+        tick = Ticker("sampling", passes * model.config.num_layers, device, progress)
         started = time.perf_counter()
+        tiles = list(dict.fromkeys(tiling.tile for tiling in job.tilings))
+        runs = math.ceil(passes / len(job.schedule.steps))
+        latents = []
         with contextlib.closing(
-            Denoiser(model, schedule, conditioning.segments, sizes, canvases, len(seeds), tick)
+            Denoiser(model, job.schedule, conditioning.segments, sizes, tiles, runs, tick)
         ) as denoiser:
-            latents = [picture(denoiser, enlarge, tick, *each) for each in zip(seeds, origins, strict=True)]
+            for seed, origin in zip(job.request.seeds, origins, strict=True):
+                draws = Noise(seed, device)
+                noise, references = draws.begin(_shape(job, job.tilings[0].canvas), posteriors, sizes)
+                denoise = tiled(functools.partial(denoiser, references=references), job.tiling.side)
+                if previewer:
+                    denoise = previewer.watching(denoise, tick.pacer, progress.preview)
+                steps = solvers.steps_of(job.schedule, seed, device)
+                latent = _picture(job, denoise, steps, origin.to(device), noise, draws, _enlarger(job, upscaler))
+                tick.pacer.finish()
+                latents.append(check_finite(latent.cpu(), "transformer"))
         forecast.learn(job, device, time.perf_counter() - started)
         return torch.cat(latents)[:, :, None]
 
     stage = needs.of_sampling(job, kernels, device)
-    stage = dataclasses.replace(stage, working=stage.working + runner_bytes)
     return with_transformer(job.transformer, stage, kernels, device, progress, work, runner)
+
+
+def _framed(job: Job) -> Size | None:
+    """The canvas, if Picture 1 is to fill it exactly."""
+    first = job.outline.first_picture
+    if first is None:
+        return None
+    if job.request.follows_picture and not job.start:
+        return job.canvas
+    # With a typed size, `reference` keeps diffusers' crop, which zooms the picture.
+    same_shape = abs(first.width * job.size.height - first.height * job.size.width) <= max(first)
+    return job.canvas if job.fast and same_shape else None
+
+
+def _shape(job: Job, latent: Size) -> tuple[int, ...]:
+    return 1, job.transformer.config.in_channels, *latent.shape
+
+
+def _enlarger(job: Job, upscaler: Weights | None) -> solvers.Enlarge:
+    if upscaler is None:
+        return solvers.interpolated
+    return functools.partial(upscale, upscaler.get(UPSCALER), job.vae.config)
+
+
+def _picture(
+    job: Job,
+    denoise: solvers.Denoise,
+    steps: Sequence[solvers.Step],
+    origin: solvers.Origin,
+    noise: torch.Tensor,
+    draws: Noise,
+    enlarge: solvers.Enlarge,
+) -> torch.Tensor:
+    """One picture's latent. `noise` has the first step's size."""
+    drafts = job.schedule.draft_steps
+    if drafts:
+        draft = enlarge(solvers.draft(denoise, steps[:drafts], origin, noise), job.latent)
+        noise = draws.draw(draft.shape)
+        x = origin.keep(solvers.noised(draft, noise, steps[drafts].sigma), noise, steps[drafts - 1])
+    else:
+        x = origin.begin(noise, steps[0].sigma)
+    return solvers.solve(denoise, x, steps[drafts:], origin, noise)

@@ -13,6 +13,7 @@ from ..engine.kernels.kernel_set import KernelSet
 from ..engine.pictures import masks
 from ..engine.progress import Progress
 from ..engine.sampling.solvers import Origin
+from ..engine.size import Size
 from ..engine.vae import autoencoder
 from ..engine.vae.preview import CHART_SIDE, Previewer
 from ..engine.vae.tiles import Share
@@ -25,7 +26,6 @@ from ..memory.placement import Needs
 from ..memory.weight_cache import CACHE
 from . import needs
 from .job import Job
-from .request import Size
 
 PATCH = 2  # latent pixels along a token's side
 WORTH_COMPILING = 10**8  # bytes of VAE
@@ -80,9 +80,9 @@ def encode_references(
 
 
 def encode_start(job: Job, device: torch.device, progress: Progress) -> list[Origin]:
-    """On the CPU, one for each picture of the start."""
+    """On the CPU, one for each picture of the batch."""
     if not job.start or (job.start.mask is None and job.schedule.sigmas[0] == 1):
-        return [Origin()]
+        return [Origin()] * job.request.batch_size
     origins = []
     for start in map(job.start.item, range(len(job.start))):
         latent = start.latents
@@ -92,7 +92,7 @@ def encode_start(job: Job, device: torch.device, progress: Progress) -> list[Ori
         origins.append(
             Origin(latent, None if start.mask is None else F.adaptive_max_pool2d(start.mask[None], job.latent.shape))
         )
-    return origins
+    return origins * (job.request.batch_size // len(origins))
 
 
 @torch.inference_mode()

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -23,19 +24,27 @@ from .schedule import Schedule
 Tensor = torch.Tensor
 
 
+class RunnerFactory(Protocol):
+    def __call__(self, *, kernels: KernelSet | None, layout: Layout) -> BlockRunner: ...
+
+
 @dataclass(frozen=True)
 class Transformer:
+    """A transformer's weights, on a device and with the kernels that run them."""
+
     config: TransformerConfig
     weights: Weights
     tables: Tables
     device: torch.device
     kernels: KernelSet | None  # None runs diffusers' own blocks
     adapt: Callable[[str, Block], Branches] = lambda name, block: {}  # the adapters' branches for that unit
-    runner: Callable[..., BlockRunner] | None = None  # in place of the usual one; it gets `kernels` and `layout`
+    runner: RunnerFactory | None = None  # in place of the usual one
 
     def kernels_at(self, layout: Layout, progress: float) -> KernelSet | None:
         """For a step that far through the schedule."""
-        return self.kernels and self.kernels.at(layout.rows, layout.target_start, progress)
+        if self.kernels is None:
+            return None
+        return self.kernels.at(layout.rows, layout.target_start, progress)
 
     def runner_for(self, layout: Layout, kernels: KernelSet | None) -> BlockRunner:
         if self.runner:
@@ -54,7 +63,7 @@ class Transformer:
 
 @dataclass(frozen=True)
 class _Sequence:
-    """What stays the same over the steps that read the same text segments."""
+    """What stays the same over the steps that read the same text segments on the same canvas."""
 
     layout: Layout
     text: Tensor
@@ -74,39 +83,58 @@ class Denoiser:
         pictures: int,
         tick: Callable[[int], None],
     ) -> None:
-        """All that the seed does not change is worked out here, so that no step waits. `tick` counts the blocks."""
-        self.model, self._schedule, self._tick = model, schedule, tick
+        """All that the seed does not change is worked out here, so that no step waits.
+
+        `references` and `canvases` are the sizes of the latents that it will be given. Blocks are read ahead for
+        `pictures` runs of the schedule, and `tick` counts them.
+        """
+        self.model = model
+        self._schedule = schedule
+        self._tick = tick
         self._stem: Stem = model.weights.get("stem")
-        self._read = [tuple(s for s in segments if s.covers(interval)) for interval in range(schedule.grid.steps)]
-        first, last = (schedule.grid.interval(sigma) for sigma in (schedule.sigmas[0], schedule.sigmas[-1]))
-        self._sequences: dict[tuple[object, Size], _Sequence] = {}
-        for group in dict.fromkeys(self._read[first : last + 1]):
-            tags, text = torch.cat([segment.tags for segment in group]), None
-            for canvas in canvases:
-                layout = lay_out(model.config, tags, references, canvas, model.device)
-                runners = functools.cache(functools.partial(model.runner_for, layout))
-                text = self._refined(group, runners(model.kernels_at(layout, 0))) if text is None else text
-                self._sequences[group, canvas] = _Sequence(layout, text, runners)
         self._calls = pictures * len(schedule.steps)
         self._blocks: Generator[Block, None, None] | None = None
+        grid = schedule.grid
+        self._segments_by_interval = [
+            tuple(segment for segment in segments if segment.covers(interval)) for interval in range(grid.steps)
+        ]
+        first = grid.interval(schedule.sigmas[0])
+        last = grid.interval(schedule.sigmas[-1])
+        self._sequences: dict[tuple[tuple[Segment, ...], Size], _Sequence] = {}
+        for group in dict.fromkeys(self._segments_by_interval[first : last + 1]):
+            self._prepare(group, references, canvases)
+
+    def _prepare(self, segments: tuple[Segment, ...], references: Sequence[Size], canvases: Sequence[Size]) -> None:
+        """Lays out those segments beside each canvas. Their text is refined once."""
+        model = self.model
+        tags = torch.cat([segment.tags for segment in segments])
+        weights = torch.cat([segment.token_weights for segment in segments])
+        text = None
+        for canvas in canvases:
+            layout = lay_out(model.config, tags, references, self._padded(canvas), model.device, weights)
+            runners = functools.cache(functools.partial(model.runner_for, layout))
+            if text is None:
+                text = self._refined(segments, runners(model.kernels_at(layout, 0)))
+            self._sequences[segments, canvas] = _Sequence(layout, text, runners)
+
+    def _padded(self, size: Size) -> Size:
+        """The next size that is made of whole patches. ComfyUI's latents may have an odd side."""
+        _, high, wide = self.model.config.patch_size
+        return Size(size.width + -size.width % wide, size.height + -size.height % high)
 
     def _refined(self, segments: Sequence[Segment], runner: BlockRunner) -> Tensor:
         model, config = self.model, self.model.config
         linear = model.kernels.linear if model.kernels else F.linear
-        text = linear(torch.cat([s.embeddings for s in segments]).to(model.device), *self._stem.context)
+        embeddings = torch.cat([segment.embeddings for segment in segments]).to(model.device)
+        text = linear(embeddings, *self._stem.context)
         with contextlib.closing(model.blocks(config.refiner_units)) as blocks:
             for _ in config.refiner_units:
                 text = runner.refine(text, next(blocks))
                 self._tick(0)
         return F.rms_norm(text, text.shape[-1:], self._stem.refiner_norm, config.final_norm_eps)
 
-    def _head(self, sigma: float, next_sigma: float) -> Sequence[Tensor]:
-        weights, heads = self._schedule.heads(sigma, next_sigma), self._stem.heads
-        if len(weights) == 1:
-            return heads[min(weights)]
-        return [torch.stack([heads[i][leaf] * weight for i, weight in weights.items()]).sum(0) for leaf in range(2)]
-
     def _endless_blocks(self) -> Generator[Block, None, None]:
+        """ComfyUI's samplers may call more often than there are steps."""
         while True:
             yield from self.model.blocks(self.model.config.block_units * self._calls)
 
@@ -117,28 +145,59 @@ class Denoiser:
 
     def __call__(self, x: Tensor, sigma: float, next_sigma: float, references: Sequence[Tensor] = ()) -> Tensor:
         """The velocity towards the picture, which is x + sigma * velocity. Latents are fp32 [1, channels, h, w]."""
-        model, config, stem = self.model, self.model.config, self._stem
-        grid, edit, (height, width) = self._schedule.grid, bool(references), x.shape[2:]
-        sequence = self._sequences[self._read[grid.interval(sigma)], Size.of(x)]
-        head, steps = self._head(sigma, next_sigma), self._schedule.steps
-        runner = sequence.runners(
-            model.kernels_at(sequence.layout, sum(start > sigma for start, _ in steps) / len(steps))
-        )
-        exact = sigma in grid.sigmas[:-1]
-        modulations, (shift, scale) = (
-            model.tables.at(grid.interval(sigma), edit) if exact else model.tables.between(1 - sigma, edit)
-        )
-        rows = torch.cat([patchify_video_latents(z[:, :, None], config.patch_size) for z in (*references, x)])
-        state = torch.cat([sequence.text, F.linear(rows, *stem.proj_in).bfloat16()])
-        blocks = self._blocks = self._blocks or self._endless_blocks()
-        for layer, modulation in enumerate(modulations, 1):
-            state = runner(state, next(blocks), modulation, layer == config.num_layers)
-            self._tick(1)
-        # Stock runs the head over every row, and its rounding depends on how many there are.
-        first = sequence.layout.target_start if model.kernels else 0
-        state = F.rms_norm(state[first:], state.shape[-1:], stem.norm_out, config.final_norm_eps)
-        rows = F.linear(state.mul_(1.0 + scale).add_(shift).float(), *head)[sequence.layout.target_start - first :]
+        size = Size.of(x)
+        segments = self._segments_by_interval[self._schedule.grid.interval(sigma)]
+        sequence = self._sequences[segments, size]
+        padded = self._padded(size)
+        if padded != size:
+            x = F.pad(x, (0, padded.width - size.width, 0, padded.height - size.height), "replicate")
+        modulations, final = self._modulations(sigma, edit=bool(references))
+        state = self._through_blocks(self._embedded(sequence.text, [*references, x]), sequence, modulations, sigma)
+        rows = self._output(state, sequence.layout, final, self._head(sigma, next_sigma))
+        return self._unpatched(rows, padded)[..., : size.height, : size.width]
 
-        _, patch_h, patch_w = config.patch_size
-        patches = rows.view(height // patch_h, width // patch_w, -1, patch_h, patch_w)
-        return patches.permute(2, 0, 3, 1, 4).reshape(x.shape)
+    def _modulations(self, sigma: float, edit: bool) -> tuple[Tensor, Tensor]:
+        """Each block's, and the last norm's."""
+        grid, tables = self._schedule.grid, self.model.tables
+        if sigma in grid.sigmas[:-1]:
+            return tables.at(grid.interval(sigma), edit)
+        return tables.between(1 - sigma, edit)
+
+    def _embedded(self, text: Tensor, latents: Sequence[Tensor]) -> Tensor:
+        patch = self.model.config.patch_size
+        rows = torch.cat([patchify_video_latents(latent[:, :, None], patch) for latent in latents])
+        return torch.cat([text, F.linear(rows, *self._stem.proj_in).bfloat16()])
+
+    def _through_blocks(self, state: Tensor, sequence: _Sequence, modulations: Tensor, sigma: float) -> Tensor:
+        kernels = self.model.kernels_at(sequence.layout, self._schedule.progress(sigma))
+        runner = sequence.runners(kernels)
+        if self._blocks is None:
+            self._blocks = self._endless_blocks()
+        for layer, modulation in enumerate(modulations, 1):
+            state = runner(state, next(self._blocks), modulation, layer == len(modulations))
+            self._tick(1)
+        return state
+
+    def _head(self, sigma: float, next_sigma: float) -> tuple[Tensor, Tensor]:
+        """The weight and bias of the output layer for that step."""
+        shares = self._schedule.heads(sigma, next_sigma)
+        heads = self._stem.heads
+        if len(shares) == 1:
+            return heads[min(shares)]
+        weight = torch.stack([heads[index][0] * share for index, share in shares.items()]).sum(0)
+        bias = torch.stack([heads[index][1] * share for index, share in shares.items()]).sum(0)
+        return weight, bias
+
+    def _output(self, state: Tensor, layout: Layout, modulation: Tensor, head: tuple[Tensor, Tensor]) -> Tensor:
+        """The velocity of the generated picture's rows."""
+        # diffusers runs the head over every row, and its rounding depends on how many there are.
+        first = layout.target_start if self.model.kernels else 0
+        shift, scale = modulation
+        state = F.rms_norm(state[first:], state.shape[-1:], self._stem.norm_out, self.model.config.final_norm_eps)
+        rows = F.linear(state.mul_(1.0 + scale).add_(shift).float(), *head)
+        return rows[layout.target_start - first :]
+
+    def _unpatched(self, rows: Tensor, size: Size) -> Tensor:
+        _, high, wide = self.model.config.patch_size
+        patches = rows.view(size.height // high, size.width // wide, -1, high, wide)
+        return patches.permute(2, 0, 3, 1, 4).reshape(1, -1, *size.shape)

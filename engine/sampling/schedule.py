@@ -12,10 +12,11 @@ REFERENCE_TIME = 0.999  # the timestep of a reference picture's rows
 RELEASED_SIGMAS = (1.0, 0.9675236940383911, 0.8875485062599182, 0.75, 0.5327739119529724, 0.23200887441635132, 0.0)
 RELEASED_SCHEDULER = {"shift_provided_sigmas": False, "euler_update_form": "velocity"}
 
-
-# The grid positions that a count of steps visits. Others are spread evenly.
-POSITIONS = {2: (0, 3, 6), 3: (0, 2, 5, 6), 4: (0, 1, 3, 5, 6), 5: (0, 1, 2, 3, 5, 6)}
+# The grid positions that fewer steps visit.
+POSITIONS = {1: (0, 6), 2: (0, 3, 6), 3: (0, 2, 5, 6), 4: (0, 1, 3, 5, 6), 5: (0, 1, 2, 3, 5, 6)}
 GRID_STEPS = 6  # positions run from 0 to this, whatever a checkpoint's own count
+SIGMA_TOLERANCE = 1e-6  # within which two sigmas differ only by rounding
+MASK_TOLERANCE = 1 / 255  # so that a mask of 128 or 127 counts as a half, and 254 as whole
 
 
 def float32(value: float) -> float:
@@ -39,7 +40,7 @@ class Grid:
         from diffusers import MiniMaxH3Scheduler
 
         scheduler = MiniMaxH3Scheduler.from_config(dict(scheduler_config))
-        # Stock rounds the timesteps to float32 first and derives the sigmas from them.
+        # diffusers rounds the timesteps to float32 first and derives the sigmas from them.
         times = torch.tensor([1.0 - float(sigma) for sigma in stated[:-1]], dtype=torch.float32)
         scheduler.set_timesteps(sigmas=torch.cat([1.0 - times, torch.zeros(1)]))
         return cls(tuple(scheduler.sigmas.tolist()), scheduler.config.euler_update_form == "blend")
@@ -53,18 +54,29 @@ class Grid:
         return 1.0 - torch.tensor(self.sigmas[:-1], dtype=torch.float32)
 
     def at(self, position: float) -> float:
-        return float32(np.interp(round(position * self.steps / GRID_STEPS, 6), range(self.steps + 1), self.sigmas))
+        """The sigma at a position from 0 to `GRID_STEPS`."""
+        index = round(position * self.steps / GRID_STEPS, 6)
+        return float32(np.interp(index, range(self.steps + 1), self.sigmas))
+
+    def time(self, sigma: float) -> float:
+        """How much of the grid is left at that sigma, from 1 to 0."""
+        return float(np.interp(sigma, self.sigmas[::-1], np.linspace(0, 1, self.steps + 1)))
 
     def snapped(self, sigma: float) -> float:
         """A sigma that only rounding keeps off the grid is put on it."""
-        return next((point for point in self.sigmas if abs(point - sigma) < 1e-6), float32(sigma))
+        return next((point for point in self.sigmas if abs(point - sigma) < SIGMA_TOLERANCE), float32(sigma))
 
     def spaced(self, steps: int) -> tuple[float, ...]:
         """More steps than the grid has divide its intervals, the last ones first, so that each keeps its own head."""
-        if steps <= GRID_STEPS:
-            return self.sigmas if steps == GRID_STEPS else tuple(map(self.at, POSITIONS.get(steps, (0, GRID_STEPS))))
-        counts = [(steps + interval) // GRID_STEPS for interval in range(GRID_STEPS)]
-        return (*(self.at(start + i / count) for start, count in enumerate(counts) for i in range(count)), 0.0)
+        if steps == GRID_STEPS:
+            return self.sigmas
+        if steps < GRID_STEPS:
+            return tuple(map(self.at, POSITIONS[steps]))
+        sigmas = []
+        for interval in range(GRID_STEPS):
+            count = (steps + interval) // GRID_STEPS
+            sigmas += [self.at(interval + part / count) for part in range(count)]
+        return (*sigmas, 0.0)
 
     def interval(self, sigma: float) -> int:
         """The one that a step from that sigma begins in."""
@@ -72,13 +84,17 @@ class Grid:
 
     def heads(self, sigma: float, next_sigma: float) -> dict[int, float]:
         """The weight of each head. A step across intervals has its ends snapped to the grid, as in ComfyUI."""
-        points, first = self.sigmas, self.interval(sigma)
-        if next_sigma >= points[first + 1]:
-            return {first: 1.0}
-        first, last = (min(range(len(points)), key=lambda i: abs(points[i] - end)) for end in (sigma, next_sigma))
-        first = min(first, self.steps - 1)
-        last = max(last, first + 1)
-        return {i: (points[i] - points[i + 1]) / (points[first] - points[last]) for i in range(first, last)}
+        points = self.sigmas
+        interval = self.interval(sigma)
+        if next_sigma >= points[interval + 1]:
+            return {interval: 1.0}
+        first = min(self._nearest(sigma), self.steps - 1)
+        last = max(self._nearest(next_sigma), first + 1)
+        length = points[first] - points[last]
+        return {head: (points[head] - points[head + 1]) / length for head in range(first, last)}
+
+    def _nearest(self, sigma: float) -> int:
+        return min(range(len(self.sigmas)), key=lambda index: abs(self.sigmas[index] - sigma))
 
 
 @dataclass(frozen=True)
@@ -95,3 +111,13 @@ class Schedule:
 
     def heads(self, sigma: float, next_sigma: float) -> dict[int, float]:
         return (self.own_grid or self.grid).heads(sigma, next_sigma)
+
+    def progress(self, sigma: float) -> float:
+        """The share of the steps that come before one from that sigma."""
+        return sum(start > sigma for start, _ in self.steps) / len(self.steps)
+
+    def mask_threshold(self, sigma: float) -> float:
+        """The least value of a mask at which a pixel takes part in a step from that sigma: the share of time left."""
+        end = self.grid.time(self.sigmas[-1])
+        left = (self.grid.time(sigma) - end) / (self.grid.time(self.sigmas[0]) - end)
+        return max(left - MASK_TOLERANCE, MASK_TOLERANCE)

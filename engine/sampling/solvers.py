@@ -1,4 +1,4 @@
-"""From noise to a latent: the random draws, and the loop over the denoiser."""
+"""From noise to a latent: the loop over the denoiser, and the rules by which it steps."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from ..size import Size
-from ..vae.autoencoder import Posterior
-from .schedule import REFERENCE_TIME, Schedule
+from .noise import SEEDS, Noise
+from .schedule import Schedule
 
 Tensor = torch.Tensor
 Denoise = Callable[[Tensor, float, float], Tensor]  # (x, sigma, next sigma) -> velocity
@@ -19,35 +19,18 @@ Enlarge = Callable[[Tensor, Size], Tensor]
 LCM_NOISE = (1.1, 0.9)  # its strength at the first step and the last
 
 
-class Noise:
-    """One picture's random numbers. They are drawn on the CPU, so a seed means the same on every device."""
-
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self._generator, self._device = torch.Generator("cpu").manual_seed(seed), device
-
-    def draw(self, shape: Sequence[int]) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32).to(
-            self._device, non_blocking=self._device.type == "cuda"
-        )
-
-    def begin(
-        self, shape: Sequence[int], references: Sequence[Posterior], sizes: Sequence[Size]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The picture's noise, and the references' latents cropped to `sizes`. The draws come in stock's order."""
-        latents = [reference.sample(self._generator, self._device) for reference in references]
-        latents = [z[..., :height, :width] for z, (width, height) in zip(latents, sizes, strict=True)]
-        noise, time = self.draw(shape), torch.tensor(REFERENCE_TIME)
-        return noise, [time * z + (1.0 - time) * self.draw(z.shape) for z in latents]
-
-
 def euler(x: Tensor, velocity: Tensor, sigma: float, next_sigma: float, blended: bool = False) -> Tensor:
-    now, then = torch.tensor([sigma, next_sigma], dtype=torch.float32)  # stock's scalars are float32
+    """In diffusers' own order of operations, and with its float32 scalars, so that it rounds alike."""
+    now, then = torch.tensor([sigma, next_sigma], dtype=torch.float32)
     if not blended:
         return x + (now - then) * velocity
-    return then / now * x + (1.0 - then / now) * (x + (1 - (1.0 - now)) * velocity)
+    time = 1.0 - now
+    picture = x + (1 - time) * velocity
+    return then / now * x + (1.0 - then / now) * picture
 
 
-def estimate(x: Tensor, velocity: Tensor, sigma: float, next_sigma: float = 0) -> Tensor:
+def estimate(x: Tensor, velocity: Tensor, sigma: float) -> Tensor:
+    """The finished picture, as the model sees it from this noise level."""
     return x + sigma * velocity
 
 
@@ -57,17 +40,9 @@ def noised(latent: Tensor, noise: Tensor, sigma: float) -> Tensor:
 
 def lcm(x: Tensor, velocity: Tensor, sigma: float, next_sigma: float, noise: Noise, strength: float) -> Tensor:
     picture = estimate(x, velocity, sigma)
-    return noised(picture, strength * noise.draw(x.shape), next_sigma) if next_sigma else picture
-
-
-def updates(schedule: Schedule, seed: int, device: torch.device) -> list[Update]:
-    """One for each step."""
-    count = len(schedule.steps)
-    if schedule.method == "euler":
-        return [functools.partial(euler, blended=schedule.grid.blended)] * count
-    noise, (first, last) = Noise((seed + 1) % 2**64, device), LCM_NOISE  # as ComfyUI seeds it on a CPU
-    strengths = (first + (last - first) * i / max(count - 1, 1) for i in range(count))
-    return [functools.partial(lcm, noise=noise, strength=strength) for strength in strengths]
+    if not next_sigma:
+        return picture
+    return noised(picture, strength * noise.draw(x.shape), next_sigma)
 
 
 def interpolated(latent: Tensor, size: Size) -> Tensor:
@@ -75,60 +50,74 @@ def interpolated(latent: Tensor, size: Size) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Step:
+    sigma: float
+    next_sigma: float
+    update: Update
+    threshold: float  # the least value of a mask at which a pixel takes part
+
+
+def steps_of(schedule: Schedule, seed: int, device: torch.device) -> list[Step]:
+    """The schedule's steps for one picture."""
+    updates = _updates(schedule, seed, device)
+    return [
+        Step(sigma, next_sigma, update, schedule.mask_threshold(sigma))
+        for (sigma, next_sigma), update in zip(schedule.steps, updates, strict=True)
+    ]
+
+
+def _updates(schedule: Schedule, seed: int, device: torch.device) -> list[Update]:
+    count = len(schedule.steps)
+    if schedule.method == "euler":
+        return [functools.partial(euler, blended=schedule.grid.blended)] * count
+    noise = Noise((seed + 1) % SEEDS, device)  # as ComfyUI seeds it on a CPU
+    first, last = LCM_NOISE
+    strengths = (first + (last - first) * index / max(count - 1, 1) for index in range(count))
+    return [functools.partial(lcm, noise=noise, strength=strength) for strength in strengths]
+
+
+@dataclass(frozen=True)
 class Origin:
     """What a picture starts from. Without a latent, that is pure noise."""
 
     latent: Tensor | None = None
-    mask: Tensor | None = None  # [1, 1, height, width], 1 where the latent may change
+    # [1, 1, height, width]. As in Differential Diffusion, a pixel at 0.5 takes part in the last half of the steps.
+    mask: Tensor | None = None
 
     def to(self, device: torch.device) -> "Origin":
-        return Origin(*(None if each is None else each.to(device) for each in (self.latent, self.mask)))
+        latent = None if self.latent is None else self.latent.to(device)
+        mask = None if self.mask is None else self.mask.to(device)
+        return Origin(latent, mask)
 
     def at_size(self, size: Size) -> "Origin":
-        latent = (
-            None if self.latent is None else F.interpolate(self.latent, size.shape, mode="bilinear", antialias=True)
-        )
-        return Origin(latent, None if self.mask is None else F.adaptive_max_pool2d(self.mask, size.shape))
+        if self.latent is None:
+            return self
+        latent = F.interpolate(self.latent, size.shape, mode="bilinear", antialias=True)
+        mask = None if self.mask is None else F.adaptive_max_pool2d(self.mask, size.shape)
+        return Origin(latent, mask)
 
     def begin(self, noise: Tensor, sigma: float) -> Tensor:
         return sigma * noise if self.latent is None else noised(self.latent, noise, sigma)
 
-    def keep(self, x: Tensor, noise: Tensor, sigma: float) -> Tensor:
-        """x, with what may not change put back at that noise level."""
-        return x if self.mask is None else torch.lerp(self.begin(noise, sigma), x, self.mask)
+    def keep(self, x: Tensor, noise: Tensor, step: Step) -> Tensor:
+        """x after that step, with the pixels that took no part in it put back."""
+        if self.mask is None:
+            return x
+        return torch.where(self.mask >= step.threshold, x, self.begin(noise, step.next_sigma))
 
 
-def solve(
-    denoise: Denoise,
-    x: Tensor,
-    steps: Sequence[tuple[float, float]],
-    moves: Sequence[Update],
-    origin: Origin,
-    noise: Tensor,
-) -> Tensor:
-    for (sigma, next_sigma), update in zip(steps, moves, strict=True):
-        x = origin.keep(x, noise, sigma)
-        x = update(x, denoise(x, sigma, next_sigma), sigma, next_sigma)
+def solve(denoise: Denoise, x: Tensor, steps: Sequence[Step], origin: Origin, noise: Tensor) -> Tensor:
+    """x after those steps."""
+    for step in steps:
+        velocity = denoise(x, step.sigma, step.next_sigma)
+        x = step.update(x, velocity, step.sigma, step.next_sigma)
+        x = origin.keep(x, noise, step)
     return x
 
 
-def sample(
-    denoise: Denoise,
-    schedule: Schedule,
-    moves: Sequence[Update],
-    origin: Origin,
-    noise: Tensor,
-    after_drafts: Callable[[Tensor], tuple[Tensor, Tensor]],
-) -> Tensor:
-    """`noise` has the first step's size. `after_drafts` gives the enlarged draft, and new noise of its size."""
-    steps, sigmas, drafts = schedule.steps, schedule.sigmas, schedule.draft_steps
-    if drafts:
-        small = origin.at_size(Size.of(noise))
-        x = solve(
-            denoise, small.begin(noise, sigmas[0]), steps[:drafts], [*moves[: drafts - 1], estimate], small, noise
-        )
-        x, noise = after_drafts(x)
-        x = noised(x, noise, sigmas[drafts])
-    else:
-        x = origin.begin(noise, sigmas[0])
-    return origin.keep(solve(denoise, x, steps[drafts:], moves[drafts:], origin, noise), noise, sigmas[-1])
+def draft(denoise: Denoise, steps: Sequence[Step], origin: Origin, noise: Tensor) -> Tensor:
+    """The estimate of the picture after those steps, at the size of `noise`."""
+    origin = origin.at_size(Size.of(noise))
+    *early, last = steps
+    x = solve(denoise, origin.begin(noise, steps[0].sigma), early, origin, noise)
+    return estimate(x, denoise(x, last.sigma, last.next_sigma), last.sigma)

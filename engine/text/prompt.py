@@ -1,40 +1,71 @@
-"""The prompt: its checks, and stock's tokens for it."""
+"""The prompt: its checks, and the tokens that diffusers gives it."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...errors import KilnError
-from ..conditioning import IMAGE_TAG, TEXT_TAG
+from ..conditioning import IMAGE_TAG, TEXT_TAG, is_blank
 from ..pictures.references import MAX_PICTURES
+from .weights import WeightedText
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 MAX_TOKENS = 4096
 MAX_CHARACTERS = 1_000_000
+BLANK = "The prompt is blank. Describe the picture, or the change to make."
 _MARKER = re.compile(r"<\|(?:vision_(?:start|end|pad)|image_pad|video_pad)\|>")
 _PICTURE = re.compile(r"< ?picture ?(\d{1,9}) ?>", re.IGNORECASE)
 
-
-# Other programs' prompt syntax, and what to do instead. A weight follows no digit, so that 10:30 and 16:9 pass.
+# A weight follows no digit, so that 10:30 and 16:9 pass.
+_WEIGHT = r"\([^(]{0,200}[^\d\s(:]:(?:-?\d(?:\.\d+)?|\.\d+| [01]\.\d)\)"
+# Other programs' prompt syntax, and what to do instead.
 _FOREIGN = {
-    r"\([^(]{0,200}[^\d\s(:]:(?:-?\d(?:\.\d+)?|\.\d+| [01]\.\d)\)": "This model has no weights: say it in words",
     r"<(?:lora|lyco|hypernet):[^<>]{1,200}>": "To use a LoRA, add it with the LoRA node or --lora",
     r"\bembedding:[\w./\\-]{1,200}": "This model has no embeddings: describe what it stands for",
     r"(?!(?-i:<Picture \d+>))< ?(?:picture|image|img|photo)[ _]?\d{1,9} ?>": "To name a picture, write <Picture 1>",
 }
 
 
-def foreign_syntax(prompt: str) -> list[str]:
-    found = {remedy: re.search(pattern, prompt, re.IGNORECASE) for pattern, remedy in _FOREIGN.items()}
-    return [f"The prompt's {match[0]:.80} is taken as written. {remedy}." for remedy, match in found.items() if match]
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    tags: list[int]
+    weights: list[float]
+
+    def __add__(self, other: "Tokens") -> "Tokens":
+        return Tokens(self.ids + other.ids, self.tags + other.tags, self.weights + other.weights)
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
 
-def check_prompt(prompt: object, pictures: int) -> None:
+def unweighted(ids: list[int], tag: int = TEXT_TAG) -> Tokens:
+    return Tokens(ids, [tag] * len(ids), [1.0] * len(ids))
+
+
+def foreign_syntax(prompt: str, prompt_weights: bool = False) -> list[str]:
+    """Warnings about what other programs would read as an instruction, and the model reads as text."""
+    remedies = dict(_FOREIGN)
+    if not prompt_weights:
+        remedies[_WEIGHT] = "To read it as a weight, turn on prompt_weights"
+    warnings = []
+    for pattern, remedy in remedies.items():
+        if match := re.search(pattern, prompt, re.IGNORECASE):
+            warnings.append(f"The prompt's {match[0]:.80} is taken as written. {remedy}.")
+    return warnings
+
+
+def check_prompt(prompt: object, pictures: int, may_be_blank: bool = False) -> None:
+    """Refuses a prompt that cannot be encoded with that many pictures."""
     if not isinstance(prompt, str):
         raise KilnError(f"The prompt must be text, not {type(prompt).__name__}.")
     if len(prompt) > MAX_CHARACTERS:
         raise KilnError(f"The prompt has {len(prompt):,} characters; the limit is {MAX_CHARACTERS:,}. Shorten it.")
-    if not prompt.strip().strip("\u200b\u200c\u200d\u2060\ufeff").strip():
-        raise KilnError("The prompt is blank. Describe the picture, or the change to make.")
+    if is_blank(prompt) and not may_be_blank:
+        raise KilnError(BLANK)
     if broken := re.search("[\ud800-\udfff]", prompt):
         raise KilnError(f"The prompt has half of a Unicode character at position {broken.start() + 1}. Retype it.")
     if pictures > MAX_PICTURES:
@@ -50,24 +81,25 @@ def check_prompt(prompt: object, pictures: int) -> None:
             raise KilnError(f"The prompt names {named[0]}, but {there} given. Add that picture, or change the prompt.")
 
 
-def tokenize(tokenizer: Any, prompt: str, warn: Callable[[str], None]) -> list[int]:
-    ids = tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
+def tokenize(tokenizer: "PreTrainedTokenizerBase", prompt: WeightedText) -> Tokens:
+    """Refuses a prompt above the model's limit, whose end diffusers would cut off."""
+    encoded = tokenizer(prompt.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ids = encoded["input_ids"]
     if len(ids) > MAX_TOKENS:
         ending = tokenizer.decode(ids[MAX_TOKENS - 12 : MAX_TOKENS])
-        warn(
-            f"The prompt has {len(ids)} tokens and was cut to the first {MAX_TOKENS}, after {ending!r}. "
-            "Shorten it to choose what is kept."
+        raise KilnError(
+            f"The prompt has {len(ids):,} tokens, and the model takes {MAX_TOKENS:,}. Shorten it: the limit falls "
+            f"after {ending!r}.",
+            "prompt",
         )
-    return ids[:MAX_TOKENS]
+    return Tokens(ids, [TEXT_TAG] * len(ids), prompt.token_weights(encoded["offset_mapping"]))
 
 
-def with_pictures(tokenizer: Any, prompt_ids: list[int], picture_tokens: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Ids and tags, with a labelled vision block for each picture before the prompt."""
+def vision_blocks(tokenizer: "PreTrainedTokenizerBase", lengths: Sequence[int]) -> Tokens:
+    """What comes before the prompt: for each picture a label, and that many places for its features."""
     start, pad, end = tokenizer.convert_tokens_to_ids(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"])
-    ids: list[int] = []
-    tags: list[int] = []
-    for number, count in enumerate(picture_tokens, 1):
+    tokens = unweighted([])
+    for number, length in enumerate(lengths, 1):
         label = tokenizer(f"Picture {number}: ", add_special_tokens=False)["input_ids"]
-        ids += [*label, start, *[pad] * count, end]
-        tags += [TEXT_TAG] * len(label) + [IMAGE_TAG] * (count + 2)
-    return ids + prompt_ids, tags + [TEXT_TAG] * len(prompt_ids)
+        tokens += unweighted(label) + unweighted([start, *[pad] * length, end], IMAGE_TAG)
+    return tokens

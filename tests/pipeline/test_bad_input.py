@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 from h3_kiln.errors import KilnError, NotFiniteError
 from h3_kiln.loaders.find import OFFICIAL, ModelFolders
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
+from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.job import Job
 from h3_kiln.pipeline.request import Request
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4875990584\n"
@@ -137,21 +139,23 @@ def test_nan_names_its_stage(copy, part, name, stage, kernels):
         (" \n\t\u200b\u3000", "blank"),
         ("a \ud83d", "half of a Unicode character"),
         ("a" * 1_000_001, "limit is 1,000,000"),
+        ("a red circle " * 5000, r"has [\d,]+ tokens, and the model takes 4,096"),
         ("a <|image_pad|>", "vision marker"),
         ("<Picture 1> as a sketch", "no picture is given"),
     ],
     ids=lambda value: value[:12].encode("ascii", "replace").decode(),
 )
 def test_a_bad_prompt_is_refused_before_loading(plain, empty_cache, prompt, says):
+    encoder = open_encoder(at(plain))
     with pytest.raises(KilnError, match=says):
-        encode(plain, prompt)
+        Job(open_transformer(at(plain)), open_vae(at(plain)), Encoding(encoder, prompt, [], False), Request())
     assert empty_cache.held() == 0
 
 
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
-        ({"width": 6000, "height": 5000}, "at most 24 MP"),
+        ({"width": 12000, "height": 9000}, "at most 100 MP"),
         ({"width": 2049, "height": 256}, "thinner than 8:1"),
         ({"width": -1}, "width is -1"),
         ({"min_canvas": 4097}, "min_canvas"),
@@ -160,6 +164,12 @@ def test_a_bad_prompt_is_refused_before_loading(plain, empty_cache, prompt, says
         ({"seed": 2.0**60}, "Use a whole number"),
         ({"attention": "best"}, "exact, int8"),
         ({"sede": 1}, "no setting sede"),
+        ({"reference_size": "0,16"}, "reference_size is '0,16'"),
+        ({"reference_size": True}, "reference_size is True"),
+        ({"prompt": "a", "images": ["a.png"] * 3, "reference_size": "0; 512"}, "2 numbers for 3 pictures"),
+        ({"prompt": "(a:14)", "prompt_weights": True}, "Use -5 to 5"),
+        ({"prompt": "a", "keep_unchanged": True}, "needs a picture"),
+        ({"kernels": "reference", "nvfp4_steps": 1}, "no steps in 4 bits"),
         ({"batch_size": 0}, "batch_size"),
         ({"kernels": "quick"}, "one of fast, reference"),
         ({"kernels": "reference", "attention": "int8"}, "exact attention only"),
@@ -185,7 +195,7 @@ def test_comfyui_refuses_before_it_loads_the_encoder_and_then_works(served, shar
         (graph("broken"), f"{shard.name} is cut off"),
         (with_models("plain", "plain"), "width 128, but the transformer plain takes width 64"),
         (with_models("sharded", "plain"), "24 latent channels"),
-        (with_models("sharded", "sharded", width=8192, height=8192), "at most 24 MP"),
+        (with_models("sharded", "sharded", width=16384, height=8192), "at most 100 MP"),
         (with_models("sharded", "sharded", width=0, height=0), "follows Picture 1, but there is none"),
         (graph("../../../etc"), "not a name inside the model folders"),
         (graph("absent"), "(126 GB), run: "),

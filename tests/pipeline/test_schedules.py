@@ -1,5 +1,6 @@
 """Other schedules and starts, against stock diffusers driven to do the same."""
 
+import dataclasses
 import math
 import random
 
@@ -115,17 +116,22 @@ def test_a_start_is_stocks_latents(plain, denoise, first, as_latent):
     assert oracle.distance(ours(plain, start=start, denoise=denoise + 0.1).latents, expected) > 0.05
 
 
-@pytest.mark.parametrize("strength", [1, 0.5])
-def test_a_mask_is_stock_with_the_rest_put_back_at_each_step(plain, strength):
-    z, mask = stocks_latent(plain, CAT), strength * F.pad(torch.ones(1, 24, 4, 2), (0, 2))
-    expected = stock(plain, G, EACH, lambda x, sigma: torch.lerp(rows((1 - sigma) * z + sigma * NOISE), x, rows(mask)))
+@pytest.mark.parametrize(("strength", "first"), [(1, G[0]), (254 / 255, G[0]), (0.5, G[3]), (0.4, G[4])])
+def test_a_mask_is_stock_with_the_rest_put_back_at_each_step(plain, strength, first):
+    """A soft mask frees its pixels from the sigma `first` on, as Differential Diffusion does."""
+    z, mask = stocks_latent(plain, CAT), F.pad(torch.ones(1, 24, 4, 2), (0, 2))
+
+    def put_back(x, sigma):
+        return torch.lerp(rows((1 - sigma) * z + sigma * NOISE), x, rows(mask * (sigma < first)))
+
+    expected = stock(plain, G, EACH, put_back)
     found = ours(plain, start=Start.of(CAT, strength * LEFT))
     assert oracle.distance(found.latents, expected) < 0.01
     assert oracle.distance(ours(plain).latents, expected) > 0.1
     source = (CAT * 255).round()
     assert torch.equal(found.pixels[:, :, 32:], source[:, :, 32:].byte())
     decoded = ours(plain, start=Start.of({"samples": found.latents}, None), denoise=0).pixels
-    assert (found.pixels - torch.lerp(source, decoded.float(), strength))[:, :, :32].abs().max() <= 0.5
+    assert torch.equal(found.pixels[:, :, :32], decoded[:, :, :32])  # no cross-fade, which would leave a ghost
     as_latent = Start.of({"samples": z, "noise_mask": strength * LEFT[None]}, None)
     assert oracle.distance(ours(plain, start=as_latent).latents, expected) < 0.01
 
@@ -201,18 +207,42 @@ def test_every_count_of_steps_falls_from_1_to_0_with_whole_heads():
         assert sum(weights.values()) == pytest.approx(1) and weights.keys() <= set(range(6))
 
 
-@pytest.mark.parametrize(
-    ("name", "steps", "spacing"), [("H3-Image-pDMD", 2, "pdmd_image"), ("pdmd_2nfe", 3, "pdmd_video")]
-)
-def test_a_pdmd_lora_brings_its_own_schedule_or_names_it(plain, tmp_path, name, steps, spacing):
+@pytest.fixture
+def distilled(plain, tmp_path):
+    """Makes a picture with a LoRA that changes nothing, and that counts as a few-step one of that kind."""
     layer = "transformer_blocks.0.attn.to_v"
-    save_file(
-        {f"{layer}.lora_A.weight": torch.ones(2, 64), f"{layer}.lora_B.weight": torch.zeros(128, 2)}, tmp_path / name
-    )
-    models = with_lora(open_transformer(at(plain)), at(tmp_path / name), 1), open_vae(at(plain)), encode(plain)
-    right, wrong = (generate(*models, Request(**SMALL, steps=count)) for count in (steps, 6))
-    assert torch.equal(right.pixels, make(plain, steps=steps, spacing=spacing).pixels) and right.warnings == []
-    assert "Set steps to 2" in wrong.warnings[0] and spacing in wrong.warnings[0]
+    tensors = {f"{layer}.lora_A.weight": torch.ones(2, 64), f"{layer}.lora_B.weight": torch.zeros(128, 2)}
+    save_file(tensors, tmp_path / "quick")
+    transformer = with_lora(open_transformer(at(plain)), at(tmp_path / "quick"), 1)
+
+    def run(kind, **request):
+        adapter = dataclasses.replace(transformer.adapters[0], few_step=kind)
+        adapted = dataclasses.replace(transformer, adapters=(adapter,))
+        return generate(adapted, open_vae(at(plain)), encode(plain), Request(**SMALL | request))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "steps"),
+    [("pdmd_image", {}, 2), ("pdmd_video", {}, 2), ("pdmd_video", {"steps": 3}, 3), ("pdmd_image", {"seed": 0}, 2)],
+)
+def test_a_few_step_lora_brings_its_own_schedule_and_says_so(plain, distilled, kind, asked, steps):
+    result = distilled(kind, **asked)
+    assert torch.equal(result.pixels, make(plain, steps=steps, spacing=kind).pixels)
+    assert result.warnings == [f"quick is a few-step model, so this ran its own {steps} steps (spacing {kind})."]
+
+
+def test_a_few_step_lora_at_another_count_is_refused_unless_the_grid_is_asked_for(plain, distilled):
+    for asked in ({"steps": 6}, {"sigmas": G}):
+        with pytest.raises(KilnError, match="for 2 or 3 or 4 steps, not 6"):
+            distilled("pdmd_video", **asked)
+    on_the_grid = distilled("pdmd_video", spacing="grid")
+    assert torch.equal(on_the_grid.pixels, make(plain).pixels) and "expect a worse" in on_the_grid.warnings[0]
+
+
+def test_a_stretch_of_a_few_step_loras_sigmas_keeps_its_heads(distilled):
+    assert distilled("pdmd_image", sigmas="[1, 0.923]").job.schedule.heads(1, 12 / 13) == {0: 1}
 
 
 def test_the_basis_at_the_real_widths_is_small_and_closer_than_bf16(tmp_path):
@@ -247,17 +277,22 @@ def test_the_upscaler_gives_vllm_omnis_values(tmp_path):
         ({"sigmas": [1, 0.5, 0.5, 0]}, "Value 3 of sigmas"),
         ({"sigmas": [14.6, 1, 0]}, "Value 1 of sigmas is 14.6"),
         ({"sigmas": [1, math.nan, 0]}, "Value 2 of sigmas is nan"),
-        ({"sigmas": torch.linspace(1, 0, 201)}, "sigmas has 201"),
+        ({"sigmas": torch.linspace(1, 0, 201)}, "sigmas has more than 200"),
+        ({"sigmas": (1 - index / 300 for index in range(301))}, "sigmas has more than 200"),
+        ({"sigmas": "1, half, 0"}, "Give a list of numbers"),
         ({"sigmas": []}, "sigmas has 0"),
         ({"sigmas": [0.5, 0]}, "needs a start"),
         ({"steps": 3, "draft_steps": 4}, "draft_steps is 4"),
-        ({"draft_steps": 4, "denoise": 0.5, "start": (CAT, None)}, "leaves 3 steps"),
+        ({"draft_steps": 6}, "At least one must run at full size"),
+        ({"nvfp4_steps": 7}, "nvfp4_steps is 7"),
+        ({"tile_size": 64}, "tile_size refines a start"),
+        ({"tile_size": 100, "start": (CAT, None)}, "multiple of 32"),
+        ({"draft_steps": 3, "denoise": 0.5, "start": (CAT, None)}, "leaves 3 steps"),
         ({"denoise": 0.5}, "no start"),
-        ({"spacing": "pdmd_image"}, "is for 2 steps"),
+        ({"spacing": "pdmd_image", "steps": 6}, "is for 2 steps"),
         ({"start": ({"samples": torch.zeros(1, 4, 8, 8)}, None)}, "start is a latent of another model"),
         ({"start": ({"samples": torch.zeros(1, 24, 5, 4, 4)}, None)}, "start is a latent of another model"),
         ({"start": ({"samples": torch.zeros(1, 24, 1, 8, 8)}, None)}, "start is a latent of 128x128 pixels"),
-        ({"start": ({"samples": torch.zeros(1, 24, 1, 3, 4)}, None)}, "multiple of 32"),
         ({"start": (CAT, LEFT[:, :32])}, "mask is 64x32 and start is 64x64"),
         ({"start": (CAT, 0 * LEFT)}, "mask is empty"),
         ({"start": (CAT.repeat(2, 1, 1, 1), None), "batch_size": 3}, "start has 2 pictures"),
