@@ -13,14 +13,16 @@ from ...engine.conditioning import EncoderIdentity, Segment
 from ...engine.devices import Ticker, check_finite
 from ...engine.sampling import solvers
 from ...engine.sampling.denoiser import Denoiser, Transformer
+from ...engine.sampling.noise import SEEDS, Noise
 from ...engine.sampling.schedule import Schedule
 from ...engine.size import Size
 from ...errors import KilnError
 from ...loaders.handles import TransformerHandle
 from ...memory.stage_stats import STAGE_STATS
 from ...pipeline import needs, sampling
+from ...pipeline.canvases import check_typed
 from ...pipeline.job import check_width
-from ...pipeline.request import MAX_SIGMAS, SEEDS, check_size
+from ...pipeline.request import MAX_SIGMAS
 from ...pipeline.scheduling import check_sigmas, plan_schedule
 from . import conditioning, model_management
 from .progress import CoreNodeProgress
@@ -84,7 +86,7 @@ class Run:
 
     def draw(self, prompt: Prompt, item: int, shape: Sequence[int], device: torch.device) -> Tensor:
         """As the Sampler draws that picture of a batch: its noise, and on the way its references."""
-        draws = solvers.Noise((self._seed + item) % SEEDS, device)
+        draws = Noise((self._seed + item) % SEEDS, device)
         noise, self._references[prompt, item] = draws.begin((1, *shape), prompt.posteriors, prompt.sizes)
         return noise
 
@@ -136,13 +138,14 @@ def outer_sample(
     _refuse_patches(changes + _option_patches(guider.model_options.get("transformer_options", {})))
     if latent.ndim != 5 or latent.shape[1:3] != (handle.config.in_channels, 1):
         raise KilnError(f"The latent is {list(latent.shape)}, from another model. Use Empty Latent Image, or this VAE.")
-    check_size(16 * latent.shape[4], 16 * latent.shape[3])
+    check_typed(Size.of(latent).times(16))
     falling = sorted(
         {round(min(max(sigma, 0), 1), 5): sigma for sigma in sigmas.clamp(0, 1).tolist()}.values(), reverse=True
     )
     schedule, warnings = Schedule(handle.grid, tuple(map(handle.grid.snapped, falling))), list[str]()
     if 2 <= len(falling) <= MAX_SIGMAS:
-        schedule, warnings = plan_schedule(request.replace(sigmas=falling), handle)
+        plan = plan_schedule(request.replace(sigmas=falling), handle)
+        schedule, warnings = plan.schedule, plan.notes
     if getattr(guider, "cfg", 1) != 1:
         warnings.append(f"cfg is {guider.cfg:g}. The model is distilled for 1; any other takes twice as long.")
     for warning in warnings:
@@ -156,7 +159,7 @@ def outer_sample(
         run.prompt_for(entry["cross_attn"], entry) for entries in guider.conds.values() for entry in entries or ()
     ]
     first, cpu = prompts[0], torch.device("cpu")
-    if first.posteriors and torch.equal(noise[:1].cpu().flatten(), solvers.Noise(seed, cpu).draw([noise[0].numel()])):
+    if first.posteriors and torch.equal(noise[:1].cpu().flatten(), Noise(seed, cpu).draw([noise[0].numel()])):
         # In an edit diffusers draws the references first, so the same seed gives other noise than core's.
         noise = torch.cat([run.draw(first, item, noise[0, :, 0].shape, device) for item in range(len(noise))])[
             :, :, None
