@@ -1,66 +1,97 @@
 """The same block with all that follows a matmul done in its epilogue, before the result leaves the registers."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from ..adapters import LowRank, joined
 from ..formats import Quantised
 from ..formats.base import FP8, Scaled
-from ..kernels import matmuls
+from ..kernels import matmuls, triton_linear
 from ..kernels.kernel_set import KernelSet
 from ..kernels.pointwise import Heads, Span
-from ..weights import Block
-from .block_pass import BlockPass, Chunks
+from ..kernels.tilings import DEFAULT_TILING, TILINGS
+from ..kernels.triton_linear import Epilogue, GatedAdd, NormAndRotary, SwiGlu
+from ..weights import Block, Matrix
+from .block_pass import BlockPass, Chunk
 
 Tensor = torch.Tensor
+GATE = 2  # its place in a modulation, after the shift and the scale
+
+
+def _runs_in_triton(kernels: KernelSet, matrix: Matrix) -> bool:
+    """Only the model's own precision has been checked on the device."""
+    checked = matrix.format == kernels.precision and kernels.route(matrix) != "decoded"
+    return checked and matrix.format in ("bf16", "fp8", "int8")
 
 
 class EpiloguePass(BlockPass):
     @staticmethod
     def serves(kernels: KernelSet, block: Block) -> bool:
-        matrices = (getattr(block, name) for name in block.parts)
-        return (
-            kernels.epilogue == "triton"
-            and all(m.format in ("bf16", "fp8", "int8") and kernels.route(m) != "decoded" for m in matrices)
-            and all(isinstance(each, LowRank) for own in block.branches.values() for each in own)
-        )
+        """Whether the pack's own matmul is chosen, and can run all of that block."""
+        if kernels.epilogue != "triton":
+            return False
+        if not all(_runs_in_triton(kernels, getattr(block, name)) for name in block.parts):
+            return False
+        return all(isinstance(branch, LowRank) for own in block.branches.values() for branch in own)
 
     def wants(self, name: str) -> str | None:
         matrix = getattr(self.block, name)
-        return matrix.format if isinstance(matrix, Quantised) and matrix.takes_plain_input else None
+        if isinstance(matrix, Quantised) and matrix.takes_plain_input:
+            return matrix.format
+        return None
 
-    def _linear(self, x: Scaled, name: str, out: Tensor, **epilogue: Any) -> None:
-        from ..kernels.triton_linear import linear
-
-        matrix, lora, source = getattr(self.block, name), joined(self.branches[name]), x
-        if isinstance(matrix, Quantised):
-            if x.rows is None:
-                x = self.ops.quantise(matmuls.rotated(x.values, matrix, torch.bfloat16), matrix.format)
-            source = x if matrix.takes_plain_input else source  # half the bytes to read
-            epilogue["columns"] = matrix.column_scales()
-        if lora:
-            low = out.new_empty(len(out), len(lora.down))
-            linear(source, lora.down, low)
-            epilogue["lora"] = low, lora.up
-        linear(x, matrix.weight.view(FP8) if matrix.format == "fp8" else matrix.weight, out, **epilogue)
-
-    def heads(self, x: Tensor, chunks: Chunks) -> Heads:
-        c, norms = self.config, torch.stack([self.block.norm_q, self.block.norm_k])
-        qkv = x.new_empty(len(x), 3, c.num_attention_heads, c.attention_head_dim)
-        for rows, span in chunks:
-            heads = norms, *span.rotary, span.half, c.qk_norm_eps
-            self._linear(self.normed(x[rows], span), "qkv", qkv[rows].flatten(1), heads=heads)
+    def heads(self, x: Tensor, chunks: Sequence[Chunk]) -> Heads:
+        qkv = self._empty_qkv(x, len(x))
+        for chunk in chunks:
+            self._write_qkv(x, chunk, qkv[chunk.rows])
         return qkv.unbind(1)
 
-    def add_out(self, x: Tensor, attended: Tensor, span: Span) -> Scaled:
-        self._linear(Scaled(attended), "out", x, residual=(self.first[:, 2], span.kinds))
-        return self.ops.modulate(x, self.block.norm2, self.second, span, self.config.norm_eps, self.wants("up"))
+    def chunk_heads(self, x: Tensor, chunk: Chunk, into: Heads | None) -> Heads:
+        qkv = self._empty_qkv(x, chunk.length)
+        self._write_qkv(x, chunk, qkv)
+        if into is None:
+            return qkv.unbind(1)
+        for target, part in zip(into, qkv.unbind(1), strict=True):
+            target.copy_(part)
+        return into
 
-    def gated(self, x: Scaled) -> Scaled:
-        out = x.values.new_empty(len(x.values), self.config.ffn_dim, dtype=torch.bfloat16)
-        self._linear(x, "up", out, gate_first=self.block.gate_first)
+    def _empty_qkv(self, x: Tensor, rows: int) -> Tensor:
+        return x.new_empty(rows, 3, self.config.num_attention_heads, self.config.attention_head_dim)
+
+    def _write_qkv(self, x: Tensor, chunk: Chunk, qkv: Tensor) -> None:
+        norms = torch.stack([self.block.norm_q, self.block.norm_k])
+        cos, sin = chunk.span.rotary
+        epilogue = NormAndRotary(norms, cos, sin, chunk.span.half, self.config.qk_norm_eps)
+        self._linear(self.normed(x[chunk.rows], chunk.span), "qkv", qkv.flatten(1), epilogue)
+
+    def add_out(self, x: Tensor, attended: Tensor, span: Span) -> Scaled:
+        self._linear(Scaled(attended), "out", x, GatedAdd(self.attention_modulation[:, GATE], span.kinds))
+        eps = self.config.norm_eps
+        return self.ops.modulate(x, self.block.norm2, self.feed_forward_modulation, span, eps, self.wants("up"))
+
+    def up(self, y: Scaled) -> Scaled:
+        out = y.values.new_empty(len(y.values), self.config.ffn_dim, dtype=torch.bfloat16)
+        self._linear(y, "up", out, SwiGlu(self.block.gate_first))
         return Scaled(out)
 
+    def gated(self, y: Scaled) -> Scaled:
+        return y  # `up` has done it
+
     def add_down(self, x: Tensor, y: Scaled, span: Span) -> None:
-        self._linear(y, "down", x, residual=(self.second[:, 2], span.kinds))
+        self._linear(y, "down", x, GatedAdd(self.feed_forward_modulation[:, GATE], span.kinds))
+
+    def _linear(self, x: Scaled, name: str, out: Tensor, epilogue: Epilogue) -> None:
+        matrix = getattr(self.block, name)
+        weight = matrix.weight.view(FP8) if matrix.format == "fp8" else matrix.weight
+        lora_input = x
+        scales = None
+        if isinstance(matrix, Quantised):
+            scales = matrix.column_scales()
+            if x.rows is None:
+                x = self.ops.quantise(matmuls.rotated(x.values, matrix, torch.bfloat16), matrix.format)
+            if matrix.takes_plain_input:
+                lora_input = x  # half the bytes to read
+        lora = joined(self.branches(name))
+        half = None if lora is None else triton_linear.half_lora(lora_input, lora.down, lora.up)
+        triton_linear.linear(x, weight, out, TILINGS[DEFAULT_TILING], epilogue, scales, half)

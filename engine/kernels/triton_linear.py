@@ -1,112 +1,129 @@
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as its own types, so its tensors and numbers have none.
-"""x @ weight.T in bf16, fp8 or int8, with the scales, a LoRA and one of three epilogues before the only rounding."""
+"""The pack's own matmul in bf16, fp8 or int8, with the scales, a LoRA and an epilogue before the only rounding."""
 
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
-import triton
-import triton.language as tl
 
+from ..adapters import RANK_MULTIPLE
 from ..formats.base import Scaled
+from .tilings import DEFAULT_TILING, TILINGS, Tiling
 
 Tensor = torch.Tensor
-ROWS, COLUMNS, DEPTH_BYTES = 128, 128, 128  # of a tile. Three stages of it fit sm_121's 99 KB of shared memory.
+Arguments = dict[str, Tensor | int | float | None]
 
 
-@triton.jit(do_not_specialize=["M"])
-def kernel(
-    x, w, out, x_scale, w_scale, low, up, norms, cos, sin, gates, kinds,
-    M, N, K, rank, x_stride, out_stride, gate_stride, eps,
-    HALF: tl.constexpr, GATE_FIRST: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
-    # Eight tiles down a column run together, so that they share the weight's tile in the L2 cache.
-    across = N // BN
-    group, place = tl.program_id(0) // (8 * across), tl.program_id(0) % (8 * across)
-    height = tl.minimum(tl.cdiv(M, BM) - 8 * group, 8)
-    tile, lanes, depth = place // height, tl.arange(0, BN), tl.arange(0, BK)
-    wanted = (8 * group + place % height) * BM + tl.arange(0, BM)
-    rows = tl.minimum(wanted, M - 1)  # past the end the last row is read again, and not written
-    columns = tile * BN + lanes
-    if GATE_FIRST is not None:  # each gate lies beside its value
-        columns = lanes % 2 * (N // 2) + tile * (BN // 2) + lanes // 2
+@dataclass(frozen=True)
+class NormAndRotary:
+    """The epilogue of the matmul that gives q, k and v. It leaves v as it is."""
 
-    left, right = x + rows[:, None] * x_stride + depth[None, :], w + columns[None, :] * K + depth[:, None]
-    total = tl.zeros((BM, BN), tl.int32 if w.dtype.element_ty == tl.int8 else tl.float32)
-    for _ in range(0, K, BK):
-        total = tl.dot(tl.load(left).to(w.dtype.element_ty), tl.load(right), total, out_dtype=total.dtype)
-        left, right = left + BK, right + BK
-    y = total.to(tl.float32)
-    if x_scale is not None:
-        y *= tl.load(x_scale + rows)[:, None]
-    if w_scale is not None:
-        y *= tl.load(w_scale + columns)[None, :]
-    if low is not None:
-        for start in tl.range(0, rank, 32, num_stages=1):
-            ranks = start + tl.arange(0, 32)
-            narrow = tl.load(low + rows[:, None] * rank + ranks[None, :])
-            y = tl.dot(narrow, tl.load(up + columns[None, :] * rank + ranks[:, None]), y)
-
-    if GATE_FIRST is not None:
-        first, second = tl.split(tl.reshape(y, (BM, BN // 2, 2)))
-        y = first * second * tl.sigmoid(first if GATE_FIRST else second)
-        columns = tile * (BN // 2) + tl.arange(0, BN // 2)
-    target = out + rows[:, None] * out_stride + columns[None, :]
-    if norms is not None:  # noqa: SIM102 (the outer test is decided when it is compiled)
-        if tile < across // 3 * 2:  # a tile is one head, of q or k
-            y *= tl.rsqrt(tl.sum(y * y, 1) / BN + eps)[:, None]
-            y *= tl.load(norms + tile // (across // 3) * BN + lanes).to(tl.float32)[None, :]
-            partners = tl.where(lanes < HALF, lanes + HALF, tl.where(lanes < 2 * HALF, lanes - HALF, lanes))
-            turned = tl.gather(y, tl.broadcast_to(partners[None, :], (BM, BN)), 1)
-            angles = rows[:, None] * BN + lanes[None, :]
-            y = y * tl.load(cos + angles).to(tl.float32) + turned * tl.load(sin + angles).to(tl.float32)
-    if gates is not None:
-        gate = tl.load(gates + tl.load(kinds + rows)[:, None] * gate_stride + columns[None, :])
-        y = tl.load(target).to(tl.float32) + y * gate.to(tl.float32)
-    tl.store(target, y.to(out.dtype.element_ty), (wanted < M)[:, None])
+    norms: Tensor  # [2, head dim]: q's gains and k's
+    cos: Tensor  # as `Eager.rotary` gives them
+    sin: Tensor
+    half: int  # of the rotated channels
+    eps: float
 
 
-def launch(tiles: int, **arguments: Any) -> None:
-    kernel[(tiles,)](**arguments, num_warps=8, num_stages=3)
+@dataclass(frozen=True)
+class SwiGlu:
+    """The epilogue that gates one half of the columns with the other."""
+
+    gate_first: bool
+
+
+@dataclass(frozen=True)
+class GatedAdd:
+    """The epilogue that adds the result to `out`, each row times the gate of its kind."""
+
+    gates: Tensor  # [kinds, columns]
+    kinds: Tensor  # [rows]
+
+
+Epilogue = NormAndRotary | SwiGlu | GatedAdd
+
+
+@dataclass(frozen=True)
+class HalfLora:
+    """A LoRA whose first matmul is done."""
+
+    low: Tensor  # x @ down.T
+    up: Tensor
+
+
+def half_lora(x: Scaled, down: Tensor, up: Tensor) -> HalfLora:
+    """Its tiles are as narrow as the least rank, so that one compiled kernel serves every rank."""
+    low = down.new_empty(len(x.values), len(down))
+    linear(x, down, low, replace(TILINGS[DEFAULT_TILING], columns=RANK_MULTIPLE))
+    return HalfLora(low, up)
 
 
 def linear(
     x: Scaled,
     weight: Tensor,
     out: Tensor,
-    columns: Tensor | None = None,
-    lora: tuple[Tensor, Tensor] | None = None,
-    heads: tuple[Any, ...] | None = None,
-    gate_first: bool | None = None,
-    residual: tuple[Tensor, Tensor] | None = None,
+    tiling: Tiling,
+    epilogue: Epilogue | None = None,
+    weight_scales: Tensor | None = None,
+    lora: HalfLora | None = None,
 ) -> None:
-    """`columns` are the weight's scales, and `lora` is (x @ down.T, up). At most one epilogue follows.
+    """Writes x @ weight.T to `out`. `weight_scales` has one for each of the weight's rows."""
+    values = x.values.contiguous()
+    outputs, inputs = weight.shape
+    width = _tile_width(outputs, tiling, epilogue)
+    step = tiling.depth_bytes // weight.element_size()
+    if outputs % width or inputs % step or not weight.is_contiguous():
+        raise ValueError(f"a weight of {outputs} x {inputs} is not made of whole tiles")
+    arguments: Arguments = {
+        "x": values,
+        "w": weight,
+        "out": out,
+        "x_scale": x.rows,
+        "w_scale": weight_scales,
+        "M": len(values),
+        "N": outputs,
+        "K": inputs,
+        "out_stride": out.stride(0),
+        "BM": tiling.rows,
+        "BN": width,
+        "BK": step,
+        "PERSISTENT": tiling.persistent,
+    }
+    if lora is None:
+        # Rank 0 reads neither tensor, and so needs no kernel of its own.
+        arguments |= {"low": out, "up": out, "rank": 0}
+    else:
+        arguments |= {"low": lora.low, "up": lora.up, "rank": lora.up.shape[1]}
+    programs = -(-len(values) // tiling.rows) * (outputs // width)
+    if tiling.persistent:
+        programs = min(programs, multiprocessors(out.device))
+    launch(programs, tiling, arguments | _epilogue_arguments(epilogue))
 
-    `heads` is (the norms of q and k, cos, sin, half of the rotated channels, eps), with the tables of `Eager.rotary`.
-    `gate_first` asks for SwiGLU. `residual` is (a gate for each kind, each row's kind), and adds to `out`.
-    """
-    (count, depth), values = weight.shape, x.values.contiguous()
-    norms, cos, sin, half, eps = heads or (None, None, None, 0, 0.0)
-    (low, up), (gates, kinds) = lora or (None, None), residual or (None, None)
-    width, step = norms.shape[1] if heads else min(COLUMNS, count & -count), DEPTH_BYTES // weight.element_size()
-    if count % width or depth % step or not weight.is_contiguous():
-        raise ValueError(f"a weight of {count} x {depth} is not made of whole tiles")
-    tensors = {"x": values, "w": weight, "out": out, "x_scale": x.rows, "w_scale": columns, "low": low, "up": up}
-    tensors |= {"norms": norms, "cos": cos, "sin": sin, "gates": gates, "kinds": kinds}
-    launch(
-        -(-len(values) // ROWS) * (count // width),
-        **tensors,
-        M=len(values),
-        N=count,
-        K=depth,
-        rank=0 if up is None else up.shape[1],
-        x_stride=values.stride(0),
-        out_stride=out.stride(0),
-        gate_stride=0 if gates is None else gates.stride(0),
-        eps=eps,
-        HALF=half,
-        GATE_FIRST=gate_first,
-        BM=ROWS,
-        BN=width,
-        BK=step,
-    )
+
+def _tile_width(outputs: int, tiling: Tiling, epilogue: Epilogue | None) -> int:
+    if isinstance(epilogue, NormAndRotary):
+        return epilogue.norms.shape[1]
+    power_of_two = outputs & -outputs  # the largest that divides them
+    return min(tiling.columns, power_of_two)
+
+
+def _epilogue_arguments(epilogue: Epilogue | None) -> Arguments:
+    arguments: Arguments = {"norms": None, "cos": None, "sin": None, "HALF": 0, "eps": 0.0}
+    arguments |= {"SWIGLU": False, "gate_half": 0, "gates": None, "kinds": None, "gate_stride": 0}
+    match epilogue:
+        case NormAndRotary(norms, cos, sin, half, eps):
+            arguments |= {"norms": norms, "cos": cos, "sin": sin, "HALF": half, "eps": eps}
+        case SwiGlu(gate_first):
+            arguments |= {"SWIGLU": True, "gate_half": 0 if gate_first else 1}
+        case GatedAdd(gates, kinds):
+            arguments |= {"gates": gates, "kinds": kinds, "gate_stride": gates.stride(0)}
+    return arguments
+
+
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def launch(programs: int, tiling: Tiling, arguments: Arguments) -> None:
+    """Triton is imported here, since only a GPU has it."""
+    from .triton_matmul import kernel
+
+    kernel[(programs,)](**arguments, num_warps=tiling.warps, num_stages=tiling.stages)

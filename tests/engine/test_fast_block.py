@@ -12,13 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from h3_kiln.engine.blocks import fast_block
-from h3_kiln.engine.blocks.fast_block import FastBlocks, working_bytes
+from h3_kiln.engine.blocks.fast_block import FastBlocks
 from h3_kiln.engine.blocks.stock_block import StockBlocks
 from h3_kiln.engine.kernels import attention, compiler
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
 from h3_kiln.engine.kernels.trial import TOLERANCE
 from h3_kiln.engine.weights import Dense
+from h3_kiln.memory.block_estimates import working_bytes
 
 PATHS = [
     KernelSet(),

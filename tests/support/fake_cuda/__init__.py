@@ -145,20 +145,27 @@ def _kernels(gpu, module, pack):
 
         return run
 
-    def epilogue_matmul(x, w, out, low, up, gates, *others):
-        parts = [tensor.sum() for tensor in (x, w, low, up, *others) if tensor is not None]
-        out.copy_(sum(parts)) if gates is None else out.add_(sum(parts))
+    def triton_matmul(x, w, out, low, up, gates, *others):
+        total = sum(tensor.sum() for tensor in (x, w, low, up, *others) if tensor is not None)
+        if gates is None:
+            out.copy_(total)
+        else:
+            out.add_(total)
 
-    def epilogue_work(x, w, out, low, *_):
+    def triton_work(x, w, out, low, *_):
         work = costs.Arithmetic.at(costs.TRITON_RATES[w.dtype], 2 * len(x) * w.numel())
         if low is not None:
             work += costs.Arithmetic.at(costs.TRITON_RATES[low.dtype], 2 * low.numel() * len(w))
         return work
 
-    names = "x", "w", "out", "low", "up", "gates", "x_scale", "w_scale", "cos", "sin"
-    ours = gpu.kernel("triton matmul", epilogue_matmul, epilogue_work)
+    def launch(programs, tiling, arguments):
+        if not arguments["rank"]:
+            arguments = arguments | {"low": None, "up": None}
+        names = "x", "w", "out", "low", "up", "gates", "x_scale", "w_scale", "cos", "sin"
+        gpu.kernel("triton matmul", triton_matmul, triton_work)(*(arguments[name] for name in names))
+
     module(f"{pack}.engine.kernels.compiler").compiled = compiled
-    module(f"{pack}.engine.kernels.triton_linear").launch = lambda tiles, **given: ours(*map(given.get, names))
+    module(f"{pack}.engine.kernels.triton_linear").launch = launch
 
     def packed(data, quant_state, **_):
         """A FakeTensor cannot become another subclass."""
