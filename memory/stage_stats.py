@@ -84,5 +84,12 @@ class StageStats:
         self.last_picture = picture
         return stages
 
+    def extend_run(self) -> list[Stage]:
+        """Adds this thread's stages since then to the last run. Decoding comes after it, and may be another node."""
+        stages = list(self._open.stages)
+        self._open.stages.clear()
+        self.last_run = [*self.last_run, *stages][-MOST_STAGES:]
+        return stages
+
 
 STAGE_STATS = StageStats()
