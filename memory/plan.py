@@ -14,7 +14,7 @@ from .placement import Needs, Placement, spread
 from .process_claims import Claim
 
 # The order of eviction. The encoder is read once a prompt at most, and the transformer six times a picture.
-_USEFULNESS = {"encoder": 0, "transformer": 1, "adaln": 2, "upscaler": 2, "lora": 3, "vae": 4}
+_USEFULNESS = {"encoder": 0, "nvfp4 weights": 1, "transformer": 2, "adaln": 3, "upscaler": 3, "lora": 4, "vae": 5}
 _SUPERSEDED = -1  # a model after which another of its kind has been used
 
 
