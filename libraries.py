@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Any
+from types import ModuleType
 
 from .errors import KilnError
 
@@ -20,6 +20,7 @@ _NEEDED = {
     "bitsandbytes": ("matmul_4bit",),
 }
 _importing = threading.RLock()  # a health check and a prompt may both come first
+_owns_process = False
 
 
 @functools.cache
@@ -30,44 +31,88 @@ def version(name: str) -> str:
         return "not installed"
 
 
-@contextlib.contextmanager
-def _offline() -> Iterator[None]:
-    """On some CPUs, importing bitsandbytes asks the Hub for a kernel."""
-    from huggingface_hub import constants
+def own_the_process() -> None:
+    """Says that no other code here uses diffusers or transformers, so they need not know of bitsandbytes.
 
-    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
-    # Its complaints about that would only mislead: it has a kernel of its own.
-    loggers = {log: log.level for log in map(logging.getLogger, ("bitsandbytes.backends.cpu.ops", "kernels"))}
-    for log in loggers:
-        log.setLevel(logging.ERROR)
+    They would import it, and it imports torch's compiler, which takes seconds and is of use to an nf4 encoder alone.
+    """
+    global _owns_process
+    _owns_process = True
+
+
+@functools.cache
+def require() -> None:
+    """Call this before importing any module that uses diffusers or transformers."""
+    with _importing:
+        _import("huggingface_hub")
+        # A broken bitsandbytes would take diffusers down with it.
+        unwanted = _owns_process or not _bitsandbytes_works()
+        with _hidden("bitsandbytes") if unwanted else contextlib.nullcontext():
+            _import("transformers")
+            _import("diffusers")
+
+
+@functools.cache
+def bitsandbytes() -> ModuleType:
+    with _importing, _offline():
+        return _import("bitsandbytes")
+
+
+def _bitsandbytes_works() -> bool:
+    try:
+        bitsandbytes()
+    except KilnError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _hidden(name: str) -> Iterator[None]:
+    """Libraries that are imported in the block take that one not to be installed, unless it is imported already."""
+    if name in sys.modules:
+        yield
+        return
+    sys.modules[name] = None  # type: ignore[assignment]
     try:
         yield
     finally:
-        constants.HF_HUB_OFFLINE = before
-        for log, level in loggers.items():
-            log.setLevel(level)
+        del sys.modules[name]
 
 
-def _fault(name: str, what: str, flags: str = "--upgrade") -> KilnError:
-    wanted = f"{name}>={LOWEST[name]}" if name in LOWEST else name
-    return KilnError(
-        f'H3 Kiln needs {wanted}, but {name} {what}. Run `"{sys.executable}" -m pip install {flags} "{wanted}"`, '
-        "then restart."
-    )
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    """On some CPUs, importing bitsandbytes asks the Hub for a kernel.
+
+    No other library is imported so: diffusers would keep the flag that it saw, for every node pack in the process.
+    """
+    from huggingface_hub import constants
+
+    was_offline = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = True
+    # Its complaints about that would only mislead: it has a kernel of its own.
+    loggers = [logging.getLogger("bitsandbytes.backends.cpu.ops"), logging.getLogger("kernels")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
 
 
-def _import(name: str) -> Any:
+def _import(name: str) -> ModuleType:
+    """The library with the parts that the pack uses, or an error that says how to mend it."""
     from packaging.version import Version
 
     try:
-        # diffusers would keep the offline flag that it saw on import, for every node pack in the process.
-        with _importing, _offline() if name == "bitsandbytes" else contextlib.nullcontext():
-            module = importlib.import_module(name)
-            found = getattr(module, "__version__", "0")
-            if Version(found).release < Version(LOWEST.get(name, "0")).release:
-                raise _fault(name, f"{found} is installed")
-            for needed in _NEEDED[name]:
-                getattr(module, needed)
+        module = importlib.import_module(name)
+        found = getattr(module, "__version__", "0")
+        if Version(found).release < Version(LOWEST.get(name, "0")).release:
+            raise _fault(name, f"{found} is installed")
+        for needed in _NEEDED[name]:
+            getattr(module, needed)
     except KilnError:
         raise
     except Exception as error:  # a broken native library can raise anything
@@ -78,27 +123,9 @@ def _import(name: str) -> Any:
     return module
 
 
-@functools.cache
-def bitsandbytes() -> Any:
-    return _import("bitsandbytes")
-
-
-@functools.cache
-def require() -> None:
-    """Call this before importing any module that uses diffusers or transformers."""
-    with _importing:
-        _import("huggingface_hub")
-        try:
-            bitsandbytes()
-            broken = False
-        except KilnError:
-            broken = "bitsandbytes" not in sys.modules
-        if broken:
-            # Only nf4 needs it, but diffusers would import it and fail too.
-            sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
-        try:
-            _import("transformers")
-            _import("diffusers")
-        finally:
-            if broken:
-                del sys.modules["bitsandbytes"]
+def _fault(name: str, what: str, flags: str = "--upgrade") -> KilnError:
+    wanted = f"{name}>={LOWEST[name]}" if name in LOWEST else name
+    return KilnError(
+        f'H3 Kiln needs {wanted}, but {name} {what}. Run `"{sys.executable}" -m pip install {flags} "{wanted}"`, '
+        "then restart."
+    )
