@@ -9,6 +9,7 @@ import torch
 
 from ..errors import NoRoomAtAllError, NoRoomError
 from ..loaders.component import Component
+from ..loaders.safetensors.reader import BUFFER_BYTES
 from .budget import DEVICE_RESERVE, Budget, gigabytes
 from .placement import Needs, Placement, spread
 from .process_claims import Claim
@@ -248,19 +249,34 @@ def plan_preloading(needs: Needs, later: Sequence[Needs], reading: Reading) -> l
     missing = []
     for stage in later:
         for part in (*stage.companions(), stage):
-            have = reading.holding_of(part.component).resident
-            missing += [Piece(part.component, name) for name in (*part.kept, *part.layers) if name not in have]
+            missing += _missing(part, reading)
     free = reading.room_for(needs) - total(_spare_pieces(needs, reading))
     whole = needs.peak(needs.layers, False, reading.device, reading.holding_of(needs.component).resident)
     return missing if whole + preloading_bytes(missing) <= free else []
 
 
+def plan_reading_ahead(needs: Needs, working: int, reading: Reading) -> list[Piece]:
+    """The stage's own units to read beside other work of that size: all that are missing if nothing has to go."""
+    if reading.device.type == "mps":
+        return []
+    missing = _missing(needs, reading)
+    return missing if working + preloading_bytes(missing) + BUFFER_BYTES <= _unused(reading) else []
+
+
+def _missing(needs: Needs, reading: Reading) -> list[Piece]:
+    have = reading.holding_of(needs.component).resident
+    return [Piece(needs.component, name) for name in (*needs.kept, *needs.layers) if name not in have]
+
+
+def _unused(reading: Reading) -> int:
+    """What can be taken on the device with nothing evicted."""
+    encodings = reading.encodings if reading.budget.ram is None else 0
+    return reading.budget.device - encodings - sum(holding.resident_bytes for holding in reading.holdings)
+
+
 def plan_work(nbytes: int, reading: Reading) -> tuple[int, list[Piece]]:
     """For working memory with no weights: the bytes to ask the host for, and the units to evict after that."""
-    free = reading.budget.device - sum(holding.resident_bytes for holding in reading.holdings)
-    if reading.budget.ram is None:
-        free -= reading.encodings
-    short = max(nbytes - free, 0)
+    short = max(nbytes - _unused(reading), 0)
     from_host = min(short, reading.with_host_emptied().budget.device - reading.budget.device)
     idle = [holding for holding in reading.holdings if not holding.in_use]
     return from_host, plan_release(idle, short - from_host)

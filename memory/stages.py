@@ -1,8 +1,8 @@
 """Running a stage within the budget. It checks before it allocates, and evicts before it reads."""
 
 import contextlib
-import contextvars
 import dataclasses
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,14 +19,22 @@ from . import budget, process_claims
 from .budget import gigabytes
 from .idle import IdleTimer
 from .placement import Needs, Placement
-from .plan import Piece, Plan, check_fits, plan_preloading, plan_stage, plan_work, preloading_bytes
+from .plan import Piece, Plan, check_fits, plan_preloading, plan_reading_ahead, plan_stage, plan_work, preloading_bytes
 from .residency import Residency, preloading
 from .stage_stats import STAGE_STATS
 from .weight_cache import CACHE, CPU
 
 T = TypeVar("T")
 _IDLE = IdleTimer(CACHE.release)
-_RETRYING = contextvars.ContextVar("retrying", default=False)
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.turns: set[torch.device] = set()  # the devices whose memory is this thread's now
+        self.retrying = False
+
+
+_THREAD = _ThreadState()
 
 
 @dataclass(frozen=True)
@@ -82,13 +90,13 @@ def retry_once(attempt: Callable[[], T]) -> T:
     CACHE.release(device=device, keep=needs.component.key)
     budget.release_unused(device, collect=True)
     budget.reclaim_page_cache(needs.whole(device) - CACHE.held(device), device)
-    retrying = _RETRYING.set(True)
+    _THREAD.retrying = True
     try:
         return attempt()
     except _AllocationError as error:
         message = str(error)
     finally:
-        _RETRYING.reset(retrying)
+        _THREAD.retrying = False
     raise NoRoomAtAllError(message)  # a plain one, which a stage around this one does not try again
 
 
@@ -107,12 +115,40 @@ def room_for_work(nbytes: int, device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def reading_meanwhile(needs: Needs, working: int, device: torch.device, progress: Progress) -> Iterator[None]:
+    """While the block works in that many bytes, another thread reads the stage's own weights, if all of it fits.
+
+    The components of `needs.beside` are left to the stage.
+    """
+    with _turn(device), contextlib.ExitStack() as stack:
+        if plan_reading_ahead(needs, working, CACHE.reading(device)):
+            with _loading_lock(device, progress):
+                ahead = plan_reading_ahead(needs, working, CACHE.reading(device))
+                to_come = working + preloading_bytes(ahead)
+                process_claims.publish(budget.pool_name(device), CACHE.held(device), to_come)
+            stack.enter_context(_preloading(ahead, device))
+        yield
+
+
+def _loading_lock(device: torch.device, progress: Progress) -> contextlib.AbstractContextManager[None]:
+    def waiting(holder: str) -> None:
+        progress.update(f"waiting for {holder}", 0, 1)
+
+    return process_claims.loading_lock(budget.pool_name(device), waiting)
+
+
+@contextlib.contextmanager
 def _turn(device: torch.device) -> Iterator[None]:
     """The device's memory is this thread's for the block."""
+    if device in _THREAD.turns:  # the outer block's claim must stand until it ends
+        yield
+        return
     with _IDLE.paused(), CACHE.lock_for(device):
+        _THREAD.turns.add(device)
         try:
             yield
         finally:
+            _THREAD.turns.remove(device)
             CACHE.settle(device)
             if CACHE.held(device):
                 CACHE.host.loaded(device)
@@ -137,25 +173,21 @@ def _prepare(
     device = entry.device
     plan = _make_room(needs, device)
     ahead = _worth_preloading(needs, later, device)
-    meanwhile = 0
+    beside = _held_beside(needs, entry)
     if plan.load or plan.stage or ahead:
-        pool = budget.pool_name(device)
-        with process_claims.loading_lock(pool, lambda holder: progress.update(f"waiting for {holder}", 0, 1)):
+        with _loading_lock(device, progress):
             plan = _make_room(needs, device)  # the lock's last holder may have taken the room
             ahead = _worth_preloading(needs, later, device)
             # Taken before the other thread starts, or what it has read would count twice.
-            meanwhile = preloading_bytes(ahead)
-            beside = _held_beside(needs, entry)
+            beside = _held_beside(needs, entry) + preloading_bytes(ahead)
             if ahead:
                 stack.enter_context(_preloading(ahead, device))
-            _load(needs, entry, plan, beside + meanwhile, progress)
-    else:
-        beside = _held_beside(needs, entry)
-    _claim(needs, entry, plan.placement, beside + meanwhile)
+            _load(needs, entry, plan, beside, progress)
+    _claim(needs, entry, plan.placement, beside)
     entry.prefetch = plan.placement.prefetch
     peak = needs.peak(plan.placement.resident, plan.placement.prefetch, device, entry.resident)
     results = needs.ram if budget.is_unified(device) else 0
-    return beside + meanwhile + peak + results
+    return beside + peak + results
 
 
 def _make_room(needs: Needs, device: torch.device) -> Plan:
@@ -185,7 +217,7 @@ def _make_room(needs: Needs, device: torch.device) -> Plan:
 
 
 def _worth_preloading(needs: Needs, later: Sequence[Needs], device: torch.device) -> list[Piece]:
-    if not later or _RETRYING.get():
+    if not later or _THREAD.retrying:
         return []
     return plan_preloading(needs, later, CACHE.reading(device))
 
