@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ...errors import KilnError
 
-LIMIT = 5  # a weight of 5 already makes a phrase 3,000 times as likely to be attended to
+MAX_WEIGHT = 5  # a weight of 5 already makes a phrase 3,000 times as likely to be attended to
 _BRACKET = re.compile(r"\\?[()]")
 _NUMBER = r"[-+\u2212]?(?:[0-9]{1,20}(?:[.,][0-9]{0,20})?|\.[0-9]{1,20})(?:e[-+]?[0-9]{1,4})?"
 # After a space only what looks like a weight is one, so that (age: 25) and (price: 3.50) stay text.
@@ -29,9 +29,6 @@ class Phrase:
     @property
     def stop(self) -> int:
         return self.start + len(self.text)
-
-    def __str__(self) -> str:
-        return f"{self.text:.60}: {self.weight:g}"
 
 
 @dataclass(frozen=True)
@@ -118,8 +115,8 @@ def _group(prompt: str, opening: int | None, weight: re.Match[str], closing: int
     if "," in weight[1]:
         _refuse(prompt, opening, "has a comma. Write it with a point, as in (red hat:1.4)")
     value = float(weight[1].replace("\u2212", "-"))
-    if abs(value) > LIMIT:
-        _refuse(prompt, opening, f"is {value:g}. Use -{LIMIT} to {LIMIT}; -1 to 2 is usual")
+    if abs(value) > MAX_WEIGHT:
+        _refuse(prompt, opening, f"is {value:g}. Use -{MAX_WEIGHT} to {MAX_WEIGHT}; -1 to 2 is usual")
     return _Group(opening, weight.start(), closing, value)
 
 
