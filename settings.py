@@ -54,14 +54,15 @@ def cluster_timeout() -> float:
 
 
 def idle_seconds() -> float | None:
-    """Without work, after which the weights are freed."""
+    """How long without work before the weights are freed."""
     return number("H3_KILN_IDLE_SECONDS", "a number of seconds, such as 600", highest=1e6)
 
 
 def forced_kernels(choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """`choices` are each slot's candidates."""
-    items = (item.partition("=") for item in os.environ.get("H3_KILN_KERNELS", "").split(",") if item.strip())
-    wanted = {name.strip(): value.strip() for name, _, value in items}
+    """The kernels that H3_KILN_KERNELS names, by slot. `choices` are each slot's candidates."""
+    items = [item for item in os.environ.get("H3_KILN_KERNELS", "").split(",") if item.strip()]
+    pairs = [item.partition("=") for item in items]
+    wanted = {name.strip(): value.strip() for name, _, value in pairs}
     for name, value in wanted.items():
         if value not in choices.get(name, ()):
             known = ", ".join(f"{slot}={'|'.join(values)}" for slot, values in choices.items())
@@ -72,5 +73,6 @@ def forced_kernels(choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
 
 
 def check() -> None:
+    """Refuses any numeric variable that is wrong, before work starts."""
     for read in (memory_cap, cache_bound, cluster_timeout, idle_seconds):
         read()

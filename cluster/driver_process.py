@@ -31,8 +31,7 @@ def require_ray() -> None:
     if not importlib.util.find_spec("ray"):
         raise ClusterError(
             f'Several workers need Ray, which is not installed. Run `"{sys.executable}" -m pip install '
-            '"ray>=2.61,<2.62"`, or '
-            "install H3 Kiln with its cluster extra."
+            '"ray>=2.61,<2.62"`, or install H3 Kiln with its cluster extra.'
         )
 
 

@@ -1,28 +1,25 @@
 """The executor that runs jobs on Ray workers. They start on first use, and keep their weights until `close`."""
 
 import contextlib
-import dataclasses
 import itertools
-import math
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import torch
 
 from .. import settings
-from ..engine.kernels.kernel_set import KernelSet
 from ..engine.progress import Progress
 from ..errors import KilnError, NoRoomError
 from ..loaders.handles import EncoderHandle
 from ..memory import budget, estimates
-from ..memory.stage_stats import Stage
+from ..pipeline import transformer
 from ..pipeline.encoding import Passage
-from ..pipeline.executor import Executor, finish
+from ..pipeline.executor import Executor
 from ..pipeline.job import Job, Result
-from . import consistency, options, wire
-from .consistency import Plain
+from ..pipeline.workload import tokens_of
+from . import models, options, wire
 from .driver_process import require_ray
+from .wire import Plain
 from .worker_pool import WorkerPool
 
 CPU = torch.device("cpu")
@@ -39,7 +36,9 @@ class ClusterExecutor(Executor):
     def __init__(self, workers: int | None = None, address: str | None = None, mode: str = "auto") -> None:
         options.check(workers, address, mode)
         require_ray()
-        self.workers, self.address, self.mode = workers, address, mode
+        self.workers = workers
+        self.address = address
+        self.mode = mode
         self._pool: WorkerPool | None = None
         self._lock = threading.RLock()
 
@@ -61,7 +60,7 @@ class ClusterExecutor(Executor):
                 self._pool = WorkerPool(self.workers, self.address, progress)
             yield self._pool
 
-    def status(self) -> list[dict[str, Any]]:
+    def status(self) -> list[Plain]:
         """Each worker's place, memory cap, models held and bytes sent to the others. It starts them if need be."""
         with self._ready(Progress()) as pool:
             found = pool.on_all("status", {}, Progress())
@@ -74,33 +73,33 @@ class ClusterExecutor(Executor):
         """After what needs no worker, each checks its files and its memory against the largest job of each kind."""
         if self.mode == "split":
             self._splits(jobs, self.workers or 2, progress)
-        needed = sum(estimates.results(job.size, job.request.batch_size) for job in jobs)
-        if needed > (room := budget.budget(CPU, capped=False).device):
-            raise NoRoomError(
-                f"The pictures need {budget.gigabytes(needed)} on this machine, and {budget.gigabytes(room)} is "
-                "available. Ask for fewer or smaller ones."
-            )
+        _check_room_for_results(jobs)
+        largest = _largest(jobs)
         with self._ready(progress) as pool:
             if self.mode == "split":
                 self._splits(jobs, len(pool.members), progress)
-            for job in _largest(jobs).values():
-                list(pool.spread("check", [{"job": job}] * len(pool.members), progress))
+            for job in largest.values():
+                pool.spread("check", [{"job": job}] * len(pool.members), progress)
 
     def _splits(self, jobs: Sequence[Job], workers: int, progress: Progress) -> bool:
+        """Whether the workers share each picture. If the mode demands it and they cannot, the jobs are refused."""
         lone = sum(job.request.batch_size for job in jobs) == 1
-        split = workers > 1 and (self.mode == "split" or (self.mode == "auto" and lone))
-        if not split or not (obstacle := _obstacle(jobs, workers)):
-            return split
+        wanted = self.mode == "split" or (self.mode == "auto" and lone)
+        if workers < 2 or not wanted:
+            return False
+        obstacle = _obstacle(jobs, workers)
+        if obstacle is None:
+            return True
         if self.mode == "split":
             raise KilnError(f"This picture cannot be split: {obstacle}. Set the cluster's mode to auto or spread.")
         progress.warn(f"One worker makes this picture, since {obstacle}.")
         return False
 
-    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress, then: Job | None) -> torch.Tensor:
+    def embed(self, encoder: EncoderHandle, passage: Passage, progress: Progress) -> torch.Tensor:
         """On the first worker alone, so that no other needs the encoder's memory or its files."""
-        task = {"encoder": consistency.describe(encoder), "passage": vars(passage)}
+        task = {"encoder": models.describe(encoder.location, encoder.component), "passage": vars(passage)}
         with self._ready(progress) as pool:
-            return dict(pool.spread("embed", [task], progress, width=1))[0]["embeddings"]
+            return pool.ask("embed", task, progress)["embeddings"]
 
     def sample(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
         warnings: list[str] = []
@@ -109,29 +108,37 @@ class ClusterExecutor(Executor):
             split = self._splits(jobs, len(pool.members), progress)
             places = ", ".join(f"{member.device} at {member.ip}" for member in pool.alive)
             progress.inform(f"{'Split' if split else 'Spread'} over {len(pool.alive)}: {places}")
-            chosen = {
-                kind: dict(pool.spread("choose", [{"job": job}], progress))[0] for kind, job in _largest(jobs).items()
-            }
+            # One worker chooses the kernels for all, so that a picture does not depend on who makes it.
+            chosen = {kind: pool.ask("choose", {"job": job}, progress) for kind, job in _largest(jobs).items()}
             # One picture at a time, so that a batch takes none of the workers' memory.
             tasks = [
-                {"job": wire.from_job(job, index), "split": split} | chosen[_kind(job)]
+                {"job": wire.from_job(job, index), "split": split, "kernels": chosen[_kind(job)]["kernels"]}
                 for job in jobs
                 for index in range(job.request.batch_size)
             ]
-            made = dict((pool.split if split else pool.spread)("picture", tasks, progress))
-        results, numbers = [], itertools.count()
-        for job in jobs:
-            parts, described = [made.pop(next(numbers)) for _ in job.request.seeds], chosen[_kind(job)]["kernels"]
-            pixels, latents = (torch.cat([part[name] for part in parts]) for name in ("pixels", "latents"))
-            result = finish(job, pixels, latents, described and KernelSet(**described), warnings)
-            stages = [Stage(**stage) for part in parts for stage in part["stages"]]
-            results.append(dataclasses.replace(result, stages=stages))
+            share_out = pool.split if split else pool.spread
+            pictures = iter(share_out("picture", tasks, progress))
+        results = [
+            wire.to_result(job, list(itertools.islice(pictures, job.request.batch_size)), warnings) for job in jobs
+        ]
+        for result in results[-1:]:
+            transformer.close_run(result.job.workload, result.kernels)
         return results
+
+
+def _check_room_for_results(jobs: Sequence[Job]) -> None:
+    needed = sum(estimates.results(job.size, job.request.batch_size) for job in jobs)
+    room = budget.budget(CPU, capped=False).device
+    if needed > room:
+        raise NoRoomError(
+            f"The pictures need {budget.gigabytes(needed)} on this machine, and {budget.gigabytes(room)} is "
+            "available. Ask for fewer or smaller ones."
+        )
 
 
 def _kind(job: Job) -> Hashable:
     """Jobs of one kind need the same files and the same kernels."""
-    return job.transformer, job.vae, job.upscaler, job.request.kernels, job.request.attention
+    return job.transformer, job.vae, job.upscaler, job.request.kernels, job.request.attention, job.request.nvfp4_steps
 
 
 def _largest(jobs: Sequence[Job]) -> dict[Hashable, Plain]:
@@ -143,15 +150,11 @@ def _largest(jobs: Sequence[Job]) -> dict[Hashable, Plain]:
 def _obstacle(jobs: Sequence[Job], workers: int) -> str | None:
     """Why that many workers cannot share one of these pictures."""
     for job in jobs:
-        heads = job.transformer.config.num_attention_heads
+        config = job.transformer.config
         if not job.fast:
             return "kernels=reference gives diffusers' bytes only on one device"
-        if heads < workers:
-            return f"the model has {heads} attention heads for {workers} workers"
-        if (
-            math.prod(job.draft_latent if job.schedule.draft_steps else job.latent)
-            // math.prod(job.transformer.config.patch_size)
-            < workers
-        ):
+        if config.num_attention_heads < workers:
+            return f"the model has {config.num_attention_heads} attention heads for {workers} workers"
+        if any(tokens_of(tiling.tile, config) < workers for tiling in job.tilings):
             return f"its canvas has fewer tokens than there are workers ({workers})"
     return None

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -46,8 +45,11 @@ class Peers:
     Votes are on the CPU, and do not wait for a GPU.
     """
 
-    def __init__(self, rank: int, size: int, device: torch.device, group: Any = None) -> None:
-        self.rank, self.size, self.device, self._group = rank, size, device, group
+    def __init__(self, rank: int, size: int, device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = device
+        self._group = group
         self.sent = 0  # bytes, to other workers
         self.waiting = False  # for another worker, and so not the one that hangs
 
@@ -97,9 +99,11 @@ class Peers:
 
         Both buffers are flat, may be longer than that, and are in use until the result has been called.
         """
-        outgoing, incoming = outgoing[: sum(send)], incoming[: sum(receive)]
+        outgoing = outgoing[: sum(send)]
+        incoming = incoming[: sum(receive)]
         with self._collective():
-            work: Any = dist.all_to_all_single(incoming, outgoing, [*receive], [*send], self._group, async_op=True)
+            work = dist.all_to_all_single(incoming, outgoing, [*receive], [*send], self._group, async_op=True)
+        assert work is not None
         self.sent += (sum(send) - send[self.rank]) * outgoing.element_size()
 
         def arrival() -> Tensor:
@@ -111,7 +115,8 @@ class Peers:
 
     def gather(self, part: Tensor, counts: Sequence[int]) -> Tensor:
         """Every worker's part, flat and in order. gloo's own all_gather takes equal parts only."""
-        outgoing, incoming = part.flatten().repeat(self.size), part.new_empty(sum(counts))
+        outgoing = part.flatten().repeat(self.size)
+        incoming = part.new_empty(sum(counts))
         with self.committed():
             return self.start(outgoing, incoming, [part.numel()] * self.size, counts)()
 
@@ -119,7 +124,8 @@ class Peers:
         """`make(i)` in fp32 for each shape in turn, of which this worker makes one in `size`."""
         for first in range(0, len(shapes), self.size):
             turn = shapes[first : first + self.size]
-            counts = [*map(math.prod, turn), *[0] * (self.size - len(turn))]
+            idle = self.size - len(turn)
+            counts = [math.prod(shape) for shape in turn] + [0] * idle
             mine = make(first + self.rank).float() if self.rank < len(turn) else torch.empty(0, device=self.device)
             for flat, shape in zip(self.gather(mine, counts).split(counts), turn, strict=False):
                 yield flat.view(shape)

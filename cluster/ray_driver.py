@@ -26,7 +26,7 @@ OBJECT_STORE_BYTES = 500 * 10**6  # Ray would claim 30 % of memory. Anything lar
 
 
 class Refusal(Exception):
-    pass
+    """Why the workers cannot start, in words for the user."""
 
 
 class Actor:
@@ -98,7 +98,8 @@ def _place(wanted: int | None, root: str) -> tuple[list[Any], list[dict[str, Any
     gpu = total.get("GPU", 0) > 0
     resource, units = ("GPU", "GPUs") if gpu else ("CPU", "CPU cores and no GPU")
     there = int(total.get(resource, 0))
-    count = wanted or (there if gpu else sum("CPU" in node["Resources"] for node in nodes.values()) or 1)
+    hosts = sum("CPU" in node["Resources"] for node in nodes.values())
+    count = wanted or (there if gpu else max(hosts, 1))
     if count > there:
         raise Refusal(f"{count} workers need one {resource} each, but Ray has {there} {units}. Ask for fewer.")
     group = ray.util.placement_group([{resource: 1}] * count, strategy="SPREAD")
@@ -147,7 +148,8 @@ def _pipes(connection: Connection) -> tuple[queue.SimpleQueue, queue.SimpleQueue
 def main() -> None:
     os.set_inheritable(int(sys.argv[1]), False)
     inbox, outbox = _pipes(Connection(int(sys.argv[1])))
-    options, folder = inbox.get(), os.getcwd()
+    options = inbox.get()
+    folder = os.getcwd()
     actors: list[Any] = []
 
     def answered(rank: int, future: Any) -> None:

@@ -1,6 +1,5 @@
 """What a worker can be asked to do. Arguments and results are plain; see wire.py."""
 
-import dataclasses
 import datetime
 import functools
 import os
@@ -12,17 +11,17 @@ import torch
 import torch.distributed as dist
 
 from .. import settings
-from ..engine.kernels.kernel_set import KernelSet
 from ..engine.progress import Progress
 from ..memory import budget
-from ..memory.stage_stats import STAGE_STATS
+from ..memory.encoding_cache import keep_prompts_off_disk
 from ..memory.weight_cache import CACHE
-from ..pipeline import forecast, needs, sampling, vae_stages
+from ..pipeline import needs, transformer
 from ..pipeline.encoding import Passage, embed
-from . import consistency, wire
-from .consistency import Plain
+from ..pipeline.executor import Sharing, run_job
+from . import consistency, models, wire
 from .peers import Peers
 from .ulysses import SplitBlocks
+from .wire import Plain
 
 # A worker may wait long for another to load. Hangs are found by the worker pool, which can tell whose they are.
 COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
@@ -41,10 +40,12 @@ class Tasks:
         self, progress: Progress, gpu: bool, ip: str, neighbours: int, cores: int, defaults: Mapping[str, str]
     ) -> Plain:
         """Take a share of a host that has `neighbours` workers in all."""
+        keep_prompts_off_disk()  # a worker cannot know whose they are
         for name, value in defaults.items():
             os.environ.setdefault(name, value)
         self.device = torch.device("cuda", 0) if gpu else torch.device("cpu")
-        torch.set_num_threads(max(1, min(cores, psutil.cpu_count(logical=False) or cores) // neighbours))
+        physical_cores = min(cores, psutil.cpu_count(logical=False) or cores)
+        torch.set_num_threads(max(1, physical_cores // neighbours))
         cap = settings.memory_cap()
         if cap is None and neighbours > 1 and budget.is_unified(self.device):
             readings = budget.read_memory(self.device)
@@ -75,29 +76,25 @@ class Tasks:
     def status(self, progress: Progress) -> Plain:
         return {"models": CACHE.describe(), "memory_cap_bytes": settings.memory_cap(), "sent_bytes": self.peers.sent}
 
-    def embed(self, progress: Progress, encoder: Plain, passage: Plain) -> Plain:
-        return {"embeddings": embed(consistency.reopen(encoder), Passage(**passage), self.device, progress)}
+    def embed(self, progress: Progress, encoder: models.Description, passage: Plain) -> Plain:
+        return {"embeddings": embed(models.reopen_encoder(encoder), Passage(**passage), self.device, progress)}
 
     def check(self, progress: Progress, job: Plain) -> Plain:
         needs.check(wire.to_job(job), self.device)
         return {}
 
     def choose(self, progress: Progress, job: Plain) -> Plain:
-        opened = wire.to_job(job)
-        kernels = sampling.kernels_for(opened.transformer, opened.request, self.device, progress)
-        progress.inform(f"One picture on one worker: {forecast.describe(opened, kernels, self.device)}")
-        return {"kernels": kernels and dataclasses.asdict(kernels)}
+        kernels = transformer.kernels_for(wire.to_job(job).workload, self.device, progress)
+        return {"kernels": kernels.describe() if kernels else None}
 
-    def picture(self, progress: Progress, job: Plain, kernels: Plain | None, split: bool) -> Plain:
-        opened, device = wire.to_job(job), self.device
-        # Another worker's choice, checked on this one's device.
-        chosen = sampling.kernels_for(
-            opened.transformer, opened.request, device, progress, KernelSet(**kernels).describe() if kernels else None
-        )
-        shared = functools.partial(SplitBlocks, opened.transformer.config, peers=self.peers)
-        runner = shared if split and chosen else None
-        latents = sampling.sample(opened, chosen, device, progress, runner)
-        stage, share = needs.of_decoding(opened, device), self.peers.share if split else None
-        pixels = vae_stages.decode(opened.vae, latents, opened.size, stage, chosen, device, progress, share)
-        stages = [*map(vars, STAGE_STATS.close_run({}))]
-        return {} if split and self.peers.rank else {"pixels": pixels, "latents": latents, "stages": stages}
+    def picture(self, progress: Progress, job: Plain, kernels: Mapping[str, str] | None, split: bool) -> Plain:
+        """`kernels` are another worker's choice, and are checked on this one's device."""
+        opened = wire.to_job(job)
+        sharing = None
+        if split:
+            runner = functools.partial(SplitBlocks, opened.transformer.config, peers=self.peers)
+            sharing = Sharing(runner, self.peers.share)
+        result = run_job(opened, self.device, progress, kernels, sharing)
+        if split and self.peers.rank:
+            return {}  # the first worker has the same
+        return wire.from_result(result)

@@ -38,15 +38,20 @@ def _part(layout: Layout, rows: slice) -> Layout:
 
 def count_rounds(heads: int, rows: int, device: torch.device) -> int:
     """For a worker with that many heads."""
-    return max(1, min(ROUNDS, heads, heads * rows // GPU_ROUND_ROWS if device.type == "cuda" else heads))
+    rounds = min(ROUNDS, heads)
+    if device.type == "cuda":
+        rounds = min(rounds, heads * rows // GPU_ROUND_ROWS)
+    return max(rounds, 1)
 
 
 class _Attention:
     """The heads go in rounds. While one is attended to, the next is on its way here and the last on its way back."""
 
     def __init__(self, config: TransformerConfig, kernels: KernelSet, peers: Peers, rows: Sequence[int]) -> None:
-        self._kernels, self._peers = kernels, peers
-        heads, dim = shares(config.num_attention_heads, peers.size), config.attention_head_dim
+        self._kernels = kernels
+        self._peers = peers
+        heads = shares(config.num_attention_heads, peers.size)
+        dim = config.attention_head_dim
         self._rounds = range(count_rounds(min(heads), sum(rows), peers.device))
         parts = [shares(count, len(self._rounds)) for count in heads]
         self._cuts = [count for part in parts for count in part]
@@ -61,15 +66,19 @@ class _Attention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """[this worker's rows, heads, dim] each."""
-        peers, (rows, _, dim), result = self._peers, q.shape, q.new_empty(q.shape)
-        ours, theirs = (max(map(sum, sizes)) for sizes in (self._by_heads, self._by_rows))
+        peers = self._peers
+        rows, _, dim = q.shape
+        result = q.new_empty(q.shape)
+        ours = max(map(sum, self._by_heads))
+        theirs = max(map(sum, self._by_rows))
         # Made before the vote, since they may not fit. With only two sets, the one-machine memory forecast still holds.
         there = [(q.new_empty(3 * ours), q.new_empty(3 * theirs)) for _ in self._rounds[:2]]
         back = [(q.new_empty(theirs), q.new_empty(ours)) for _ in self._rounds[:2]]
 
         def send(turn: int) -> Arrival:
             outgoing, incoming = there[turn % 2]
-            sizes, coming = ([3 * size for size in each[turn]] for each in (self._by_heads, self._by_rows))
+            sizes = [3 * size for size in self._by_heads[turn]]
+            coming = [3 * size for size in self._by_rows[turn]]
             sources = (self._heads(x, turn) for x in (q, k, v))
             with deferred:
                 for target, *qkv in zip(outgoing[: sum(sizes)].split(sizes), *sources, strict=True):
@@ -89,7 +98,8 @@ class _Attention:
                     target.copy_(part.view(target.shape))
 
         with peers.committed() as deferred:
-            asked, answered = [*map(send, self._rounds[:2])], list[Arrival]()
+            asked = [send(turn) for turn in self._rounds[:2]]
+            answered: list[Arrival] = []
             for turn in self._rounds:
                 if turn >= 2:
                     collect(turn - 2, answered[turn - 2]())
@@ -105,7 +115,8 @@ class SplitBlocks:
     """A `BlockRunner` that keeps this worker's rows from a step's first block, and gathers all after its last."""
 
     def __init__(self, config: TransformerConfig, kernels: KernelSet, peers: Peers, layout: Layout) -> None:
-        self._peers, self._counts = peers, shares(layout.rows, peers.size)
+        self._peers = peers
+        self._counts = shares(layout.rows, peers.size)
         start = sum(self._counts[: peers.rank])
         self._rows = slice(start, start + self._counts[peers.rank])
         attend = _Attention(config, kernels, peers, self._counts)

@@ -4,6 +4,7 @@ ComfyUI imports the pack under a name made from its path, so a pickle of one of 
 """
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from PIL import Image
 from ..engine.conditioning import Conditioning, EncodedReference, EncoderIdentity, Outline, Reference, Segment
 from ..engine.pictures.start import Start
 from ..engine.size import Size
-from ..pipeline.job import Job
+from ..memory.stage_stats import Stage
+from ..pipeline.job import Job, Result
 from ..pipeline.request import Request
-from . import consistency
-from .consistency import Plain
+from . import models
+
+Plain = dict[str, Any]
 
 
 def dumps(message: Plain) -> bytes:
@@ -31,54 +34,94 @@ def loads(data: bytes) -> Plain:
 
 
 def from_image(image: Image.Image) -> torch.Tensor:
-    return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB")))
+    return torch.from_numpy(np.array(image.convert("RGB")))
 
 
 def to_image(pixels: torch.Tensor) -> Image.Image:
     return Image.fromarray(pixels.numpy())
 
 
-def _plain(value: Any) -> Any:
-    """With each `Size` as a plain tuple."""
-    if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
-
-
 def from_job(job: Job, index: int) -> Plain:
     """One picture of the job."""
-    models = {"transformer": consistency.describe(job.transformer), "vae": consistency.describe(job.vae)}
-    conditioning = dict(vars(job.conditioning), encoder=vars(job.outline.encoder))
-    if isinstance(job.conditioning, Conditioning):
-        conditioning |= {name: [*map(vars, conditioning[name])] for name in ("segments", "references", "encoded")}
-    conditioning = _plain(conditioning)
-    request = job.request.single(job.request.seeds[index]).given
-    start, upscaler = (
-        job.start and vars(job.start.item(index)),
-        job.upscaler and consistency.describe_upscaler(job.upscaler),
-    )
-    return models | {"conditioning": conditioning, "request": request, "start": start, "upscaler": upscaler}
+    transformer = job.transformer
+    encoded = isinstance(job.conditioning, Conditioning)
+    return {
+        "transformer": models.describe(transformer.location, transformer.component),
+        "loras": [models.describe_lora(adapter) for adapter in transformer.adapters],
+        "vae": models.describe(job.vae.location, job.vae.component),
+        "upscaler": models.describe_upscaler(job.upscaler) if job.upscaler else None,
+        "outline": _from_outline(job.outline),
+        "conditioning": _from_conditioning(job.conditioning) if encoded else None,
+        "request": job.request.single(job.request.seeds[index]).given,
+        "start": vars(job.start.item(index)) if job.start else None,
+    }
 
 
 def to_job(plain: Plain) -> Job:
     """With this host's own copies of the models."""
-    given, encoder = plain["conditioning"], EncoderIdentity(**plain["conditioning"]["encoder"])
-    conditioning: Conditioning | Outline
-    if "segments" in given:
-        segments = tuple(Segment(**segment) for segment in given["segments"])
-        references = tuple(Reference(**each | {"size": Size(*each["size"])}) for each in given["references"])
-        conditioning = Conditioning(
-            segments,
-            references,
-            encoder,
-            tuple(EncodedReference(**each | {"size": Size(*each["size"])}) for each in given["encoded"]),
-        )
-    else:
-        sizes, first = tuple(Size(*each) for each in given["references"]), given["first_picture"]
-        conditioning = Outline(encoder, given["tokens"], sizes, first and Size(*first))
-    transformer, vae = consistency.reopen(plain["transformer"]), consistency.reopen(plain["vae"])
-    start, upscaler = (
-        plain["start"] and Start(**plain["start"]),
-        plain["upscaler"] and consistency.reopen(plain["upscaler"]),
+    outline = _to_outline(plain["outline"])
+    return Job(
+        models.reopen_transformer(plain["transformer"], plain["loras"]),
+        models.reopen_vae(plain["vae"]),
+        _to_conditioning(plain["conditioning"], outline.encoder) if plain["conditioning"] else outline,
+        Request(**plain["request"]),
+        start=Start(**plain["start"]) if plain["start"] else None,
+        upscaler=models.reopen_upscaler(plain["upscaler"]) if plain["upscaler"] else None,
     )
-    return Job(transformer, vae, conditioning, Request(**plain["request"]), start=start, upscaler=upscaler)
+
+
+def from_result(result: Result) -> Plain:
+    return {
+        "pixels": result.pixels,
+        "latents": result.latents,
+        "kernels": result.kernels,
+        "stages": [vars(stage) for stage in result.stages],
+        "warnings": result.job.warnings,
+    }
+
+
+def to_result(job: Job, pictures: Sequence[Plain], warnings: Sequence[str]) -> Result:
+    """The job's, from that of each of its pictures. `warnings` are about the cluster itself."""
+    theirs = [warning for picture in pictures for warning in picture["warnings"]]
+    return Result(
+        job.replace(warnings=(*job.warnings, *warnings, *theirs)),
+        torch.cat([picture["pixels"] for picture in pictures]),
+        torch.cat([picture["latents"] for picture in pictures]),
+        pictures[0]["kernels"],
+        [Stage(**stage) for picture in pictures for stage in picture["stages"]],
+    )
+
+
+def _from_outline(outline: Outline) -> Plain:
+    return {
+        "encoder": vars(outline.encoder),
+        "tokens": outline.tokens,
+        "references": [tuple(size) for size in outline.references],
+        "first_picture": tuple(outline.first_picture) if outline.first_picture else None,
+    }
+
+
+def _to_outline(plain: Plain) -> Outline:
+    return Outline(
+        EncoderIdentity(**plain["encoder"]),
+        plain["tokens"],
+        tuple(Size(*size) for size in plain["references"]),
+        Size(*plain["first_picture"]) if plain["first_picture"] else None,
+    )
+
+
+def _from_conditioning(conditioning: Conditioning) -> Plain:
+    return {
+        "segments": [vars(segment) for segment in conditioning.segments],
+        "references": [(each.pixels, tuple(each.size), each.use) for each in conditioning.references],
+        "encoded": [(each.values, each.moments, tuple(each.size)) for each in conditioning.encoded],
+    }
+
+
+def _to_conditioning(plain: Plain, encoder: EncoderIdentity) -> Conditioning:
+    return Conditioning(
+        tuple(Segment(**segment) for segment in plain["segments"]),
+        tuple(Reference(pixels, Size(*size), use) for pixels, size, use in plain["references"]),
+        encoder,
+        tuple(EncodedReference(values, moments, Size(*size)) for values, moments, size in plain["encoded"]),
+    )

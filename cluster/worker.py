@@ -5,7 +5,6 @@ import logging
 import queue
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
 
 import torch
 from PIL import Image
@@ -13,23 +12,26 @@ from PIL import Image
 from ..engine.progress import Progress, log
 from ..errors import KilnError
 from . import wire
-from .consistency import Plain
 from .peers import PeerLost, PeerStopped
 from .tasks import Tasks
+from .wire import Plain
 
 REPORT_SECONDS = 0.25
+Event = tuple[object, ...]  # the name of a method of `Progress`, and its arguments
 
 
 class Cancelled(Exception):
-    pass
+    """The worker pool asked for the task to stop."""
 
 
 class _Recorder(Progress):
     """Keeps the calls that it gets, for the worker pool to repeat on the user's `Progress`."""
 
     def __init__(self, wants_preview: bool = False) -> None:
-        self.wants_preview, self.cancelled, self.ticks = wants_preview, False, 0
-        self._events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.wants_preview = wants_preview
+        self.cancelled = False
+        self.ticks = 0
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
     def update(self, stage: str, done: int, total: int) -> None:
         if self.cancelled:
@@ -49,7 +51,7 @@ class _Recorder(Progress):
     def log(self, level: int, text: str) -> None:
         self._events.put(("log", level, text))
 
-    def take(self) -> list[tuple[Any, ...]]:
+    def take(self) -> list[Event]:
         return [self._events.get() for _ in range(self._events.qsize())]
 
 
@@ -58,7 +60,8 @@ class Worker(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._tasks, self._thread = Tasks(), ThreadPoolExecutor(1)
+        self._tasks = Tasks()
+        self._thread = ThreadPoolExecutor(1)
         self._recorder = _Recorder()
         self._outcome: Future[Plain] = Future()
         log.addHandler(self)

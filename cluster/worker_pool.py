@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -14,15 +15,22 @@ from .. import settings
 from ..engine.progress import Progress, log
 from ..errors import ClusterError, KilnError
 from . import consistency, wire
-from .consistency import Plain
 from .driver_process import DriverProcess
+from .wire import Plain
 
 STARTING = "starting the workers"
 START_SECONDS = 300
 TICK_SECONDS = 0.1
 SILENT_SECONDS = 2  # a sound worker answers four times a second
 SHARED_SETTINGS = ("H3_KILN_MEMORY_GB", "H3_KILN_KERNELS")  # for a host that has no value of its own
-Update = tuple[str, int, int]
+
+
+class Update(NamedTuple):
+    """The arguments of `Progress.update`."""
+
+    stage: str
+    done: int
+    total: int
 
 
 @dataclass(eq=False)
@@ -67,7 +75,7 @@ class Bar:
         sampled = sum(assignment.sampled for assignment in assignments)
         if self.tasks > 1 and (sampled or self._highest):
             self._highest = max(self._highest, 1, int(100 * (self.done + sampled)))
-            return "sampling", self._highest, 100 * self.tasks
+            return Update("sampling", self._highest, 100 * self.tasks)
         return next((assignment.update for assignment in assignments if assignment.update), None)
 
 
@@ -76,10 +84,11 @@ class WorkerPool:
         self.members: list[Member] = []
         self._numbers = itertools.count()
         self._running: dict[int, Assignment] = {}  # by rank
-        self._shown: Update = (STARTING, 0, 1)
+        self._shown = Update(STARTING, 0, 1)
         self._said: set[str] = set()
         self._starting = True
-        self._clock, self._listened = 0.0, time.monotonic()
+        self._clock = 0.0  # the seconds spent listening
+        self._listened = time.monotonic()
         self.driver = DriverProcess(workers, address)
         try:
             self._start(progress)
@@ -97,7 +106,8 @@ class WorkerPool:
         return [member for member in self.members if not member.lost]
 
     def _start(self, progress: Progress) -> None:
-        ours, deadline = consistency.software(), time.monotonic() + START_SECONDS
+        ours = consistency.software()
+        deadline = time.monotonic() + START_SECONDS
         while not (message := self.driver.receive(TICK_SECONDS)):
             progress.update(*self._shown)
             if time.monotonic() > deadline:
@@ -128,7 +138,8 @@ class WorkerPool:
 
     def answers(self, progress: Progress) -> bool:
         """Whether every worker is still there, and done with anything that was cancelled. A new run begins with it."""
-        self._said, self._shown = set(), ("reaching the workers", 0, 1)
+        self._said = set()
+        self._shown = Update("reaching the workers", 0, 1)
         with contextlib.suppress(ClusterError):
             return self.whole and bool(self.on_all("status", {}, progress))
         return False
@@ -148,33 +159,41 @@ class WorkerPool:
                 raise
             while self._running and not any(assignment.fault for assignment in assignments):
                 self._listen(progress, lambda: (bar or Bar(1)).show(assignments[:1]))
-        faults = [f"{e.member} {e.fault}" for e in assignments if e.fault] or [
-            f"{e.member} lost touch with the others ({e.stopped})" for e in assignments if e.result is None
-        ]
+        faults = [f"{each.member} {each.fault}" for each in assignments if each.fault]
+        if not faults:
+            stopped = [each for each in assignments if each.result is None]
+            faults = [f"{each.member} lost touch with the others ({each.stopped})" for each in stopped]
         if faults:
             self.driver.close()
             raise _lost(faults)
         return [assignment.result or {} for assignment in assignments]
 
-    def split(self, task: str, arguments: Sequence[Plain], progress: Progress) -> Iterator[tuple[int, Plain]]:
-        """(index, result), one after the other. All workers take part in each."""
+    def split(self, task: str, arguments: Sequence[Plain], progress: Progress) -> list[Plain]:
+        """The tasks' results. They run one after the other, and all workers take part in each."""
         bar = Bar(len(arguments))
-        for index, each in enumerate(arguments):
-            yield index, self.on_each(task, [each] * len(self.members), progress, bar)[0]
+        results = []
+        for each in arguments:
+            results.append(self.on_each(task, [each] * len(self.members), progress, bar)[0])
             bar.done += 1
+        return results
 
-    def spread(
-        self, task: str, arguments: Sequence[Plain], progress: Progress, width: int | None = None
-    ) -> Iterator[tuple[int, Plain]]:
-        """(index, result) as each comes. The first `width` workers that are alive take the next task when free."""
-        waiting, out = collections.deque(range(len(arguments))), dict[Assignment, int]()
-        bar, faults = Bar(len(arguments)), list[str]()
+    def ask(self, task: str, arguments: Plain, progress: Progress) -> Plain:
+        """The result of one task on the first worker that is alive."""
+        return self.spread(task, [arguments], progress)[0]
+
+    def spread(self, task: str, arguments: Sequence[Plain], progress: Progress) -> list[Plain]:
+        """The tasks' results, in order. Each worker that is alive takes the next task when it is free."""
+        waiting = collections.deque(range(len(arguments)))
+        out: dict[Assignment, int] = {}
+        results: dict[int, Plain] = {}
+        faults: list[str] = []
+        bar = Bar(len(arguments))
         with self._cancelling():
             while waiting or out:
                 if not self.alive:
                     self.driver.close()
                     raise _lost(faults or ["no worker is left"])
-                for member in self.alive[:width]:
+                for member in self.alive:
                     if waiting and member.rank not in self._running:
                         index = waiting.popleft()
                         preview = progress.wants_preview and member is self.alive[0]
@@ -184,12 +203,13 @@ class WorkerPool:
                     index = out.pop(assignment)
                     if assignment.result is not None:
                         bar.done += 1
-                        yield index, assignment.result
+                        results[index] = assignment.result
                         continue
                     waiting.appendleft(index)
                     faults.append(f"{assignment.member} {assignment.fault}")
                     if self.alive:
                         progress.warn(f"{_sentence(faults[-1])}. Another worker takes over what it was doing.")
+        return [results[index] for index in range(len(arguments))]
 
     @contextlib.contextmanager
     def _cancelling(self) -> Iterator[None]:
@@ -219,7 +239,8 @@ class WorkerPool:
         """Take in one message, or wait a moment. The user's `update` is called either way, so that Cancel is heard."""
 
         def show(always: bool = False) -> None:
-            before, self._shown = self._shown, shown() or self._shown
+            before = self._shown
+            self._shown = shown() or before
             if always or self._shown != before:
                 progress.update(*self._shown)
 
@@ -228,7 +249,8 @@ class WorkerPool:
                 log.warning("H3 Kiln: Ray's report on %s: %s", self.members[rank], why)
                 self._lose(self.members[rank], "died (killed, out of memory, or its host is gone)")
             case ("answer", rank, data) if rank in self._running:
-                assignment, answer = self._running[rank], wire.loads(data)
+                assignment = self._running[rank]
+                answer = wire.loads(data)
                 if answer["number"] == assignment.number:
                     self._repeat(assignment, answer["events"], progress, show)
                     self._take(assignment, answer)
@@ -240,8 +262,9 @@ class WorkerPool:
     ) -> None:
         for kind, *details in events:
             if kind == "update":
-                stage, done, total = assignment.update = details[0], details[1], details[2]
-                assignment.sampled = done / total if stage == "sampling" else assignment.sampled
+                assignment.update = Update(*details)
+                if assignment.update.stage == "sampling":
+                    assignment.sampled = assignment.update.done / assignment.update.total
                 show()
             elif kind == "preview":
                 progress.preview(wire.to_image(details[0]))
@@ -249,23 +272,24 @@ class WorkerPool:
                 log.log(details[0], "%s [%s]", details[1], assignment.member)
             elif details[0] not in self._said:  # every worker would give the same warning
                 self._said.add(details[0])
-                (progress.warn if kind == "warn" else progress.inform)(details[0])
+                say = progress.warn if kind == "warn" else progress.inform
+                say(details[0])
 
     def _take(self, assignment: Assignment, answer: Plain) -> None:
-        member, assignment.heard = assignment.member, self._clock
+        member = assignment.member
+        assignment.heard = self._clock
         if (answer["ticks"], answer["waiting"]) != (assignment.ticks, assignment.waiting):
-            assignment.moved, assignment.ticks, assignment.waiting = (
-                assignment.heard,
-                answer["ticks"],
-                answer["waiting"],
-            )
+            assignment.moved = self._clock
+            assignment.ticks = answer["ticks"]
+            assignment.waiting = answer["waiting"]
         if "refused" in answer:
             refusal = answer["refused"]
             raise KilnError.from_data(refusal | {"message": f"On {member}: {refusal['message']}"})
         if "failed" in answer:
             self._lose(member, f"failed ({answer['failed']})")
         elif "result" in answer or "stopped" in answer:
-            assignment.result, assignment.stopped = answer.get("result"), answer.get("stopped")
+            assignment.result = answer.get("result")
+            assignment.stopped = answer.get("stopped")
             del self._running[member.rank]
         else:
             self.driver.send((member.rank, wire.dumps({"number": assignment.number})))
@@ -273,17 +297,19 @@ class WorkerPool:
     def _find_hung(self) -> None:
         limit = START_SECONDS if self._starting else settings.cluster_timeout()
         # Only time spent listening counts: this process may itself have been suspended.
-        before, self._listened = self._listened, time.monotonic()
+        before = self._listened
+        self._listened = time.monotonic()
         self._clock += min(self._listened - before, 1.0)
-        now, running = self._clock, list(self._running.values())
+        now = self._clock
+        running = list(self._running.values())
         late = [assignment for assignment in running if now - assignment.moved > limit]
         # All who share a picture stall together, and the one that no longer answers may not be the first to be late.
         suspects = running if late and late[0].shared else late
         silent = [assignment for assignment in suspects if now - assignment.heard > min(limit / 2, SILENT_SECONDS)]
         # One that waits for another is not to blame, unless all do: then the network between them has failed.
-        hung = (
-            silent or [assignment for assignment in late if not assignment.waiting] or (late if late == running else [])
-        )
+        hung = silent or [assignment for assignment in late if not assignment.waiting]
+        if not hung and late == running:
+            hung = late
         for assignment in hung:
             self._lose(assignment.member, f"hung: it made no progress in {limit:g} s (H3_KILN_CLUSTER_TIMEOUT)")
 

@@ -1,6 +1,7 @@
+"""How the work reports to whoever asked for it."""
+
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from PIL import Image
 
@@ -26,7 +27,7 @@ class Progress:
         """Something that the user must see although the work goes on."""
         log.warning("H3 Kiln: %s", text)
 
-    def replacing(self, **methods: Callable[..., Any]) -> "Progress":
+    def replacing(self, **methods: Callable[..., object]) -> "Progress":
         """A `Progress` that calls these functions in place of the methods of their names, and otherwise this one."""
         other = Progress()
         vars(other).update({name: getattr(self, name) for name in _FORWARDED}, **methods)

@@ -13,14 +13,13 @@ from ..engine.size import Size
 from ..engine.text import encoder as qwen
 from ..engine.text import prompt as prompts
 from ..engine.text.weights import WeightedText, doubts, parse_weights
-from ..engine.weights import Tensors, Weights
+from ..engine.weights import Tensors
 from ..errors import KilnError
 from ..loaders.handles import EncoderHandle
-from ..memory import budget, estimates
+from ..memory import budget, estimates, stages
 from ..memory.disk_cache import key_for
-from ..memory.encoding_cache import cached_encoding, content
+from ..memory.encoding_cache import Source, cached_encoding, content
 from ..memory.placement import Needs
-from ..memory.weight_cache import CACHE
 
 SOFT_START_SIDE, SOFT_START_STEPS = 512, 2
 
@@ -156,20 +155,20 @@ def encoder_needs(encoder: EncoderHandle, passage: Passage, device: torch.device
 def embed(
     encoder: EncoderHandle, passage: Passage, device: torch.device, progress: Progress, later: Sequence[Needs] = ()
 ) -> torch.Tensor:
-    """`later` are the stages that will follow, whose weights may be read meanwhile."""
+    """The encoder's output for a passage. The weights of the `later` stages may be read meanwhile."""
 
     def update(stage: str, done: int, total: int) -> None:
         if device.type == "cpu":  # bitsandbytes may repack each layer at its first pass, and malloc keeps the copies
             budget.trim()
         progress.update(stage, done, total)
 
-    def work(weights: Weights) -> Tensors:
-        images = [Image.fromarray(view.numpy()) for view in passage.views]
-        vision = dict(encoder.image_processor()(images=images, return_tensors="pt")) if images else {}
-        reporter = progress.replacing(update=update)
-        return {"embeddings": qwen.encode(encoder.config, weights, passage.ids, vision, device, reporter)}
+    def attempt() -> Tensors:
+        with stages.holding(encoder_needs(encoder, passage, device), device, progress, later) as held:
+            images = [Image.fromarray(view.numpy()) for view in passage.views]
+            vision = dict(encoder.image_processor()(images=images, return_tensors="pt")) if images else {}
+            reporter = progress.replacing(update=update)
+            return {"embeddings": qwen.encode(encoder.config, held.weights, passage.ids, vision, device, reporter)}
 
     key = key_for(device, encoder.component.key, passage.ids, [content(view) for view in passage.views])
-    needs = encoder_needs(encoder, passage, device)
-    with CACHE.lock:
-        return cached_encoding(key, lambda: CACHE.run_while_loading(needs, later, device, progress, work))["embeddings"]
+    source: Source = "picture" if any(view.any() for view in passage.views) else "prompt"  # soft start's is blank
+    return cached_encoding(key, lambda: stages.retry_once(attempt), source)["embeddings"]

@@ -22,7 +22,8 @@ class Fields(BaseModel):
             first = error.errors()[0]
             if isinstance(cause := first.get("ctx", {}).get("error"), KilnError):
                 raise cause from None
-            name, known = str(first["loc"][0]), self.described()
+            name = str(first["loc"][0])
+            known = self.described()
             if name not in known:
                 raise KilnError(f"There is no setting {name:.80}. Use any of {', '.join(known)}.", name) from None
             raise KilnError(f"{name} is {given[name]!r:.80}. {_remedy(known[name])}.", name) from None
@@ -30,7 +31,7 @@ class Fields(BaseModel):
     @classmethod
     @functools.cache
     def described(cls) -> dict[str, Schema]:
-        """The fields that are numbers, flags or choices."""
+        """The fields that a widget, a flag or a table's cell can hold."""
         return cls.model_json_schema()["properties"]
 
     @field_validator("*", mode="before")
@@ -45,12 +46,15 @@ class Fields(BaseModel):
         return value
 
     def replace(self, **changes: Any) -> Self:
-        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+        """A copy with those changes, checked again. What was not given stays so."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**given | changes)
 
 
 def _remedy(schema: Schema) -> str:
     if "enum" in schema:
         return f"Choose one of {', '.join(schema['enum'])}"
     if "minimum" in schema:
-        return f"Use a {'whole ' * (schema['type'] == 'integer')}number from {schema['minimum']} to {schema['maximum']}"
+        kind = "whole number" if schema["type"] == "integer" else "number"
+        return f"Use a {kind} from {schema['minimum']} to {schema['maximum']}"
     return "Use true or false"

@@ -26,6 +26,7 @@ from . import canvases
 from .notes import notes_on
 from .request import Request
 from .scheduling import Plan, plan_schedule
+from .workload import Workload, tokens_of
 
 if TYPE_CHECKING:  # they import diffusers, and ComfyUI imports this file as it starts
     from ..loaders.handles import TransformerHandle, VaeHandle
@@ -181,14 +182,23 @@ class Job:
         return sum(size.divided(self.multiple).area for size in self.outline.references)
 
     @property
-    def tokens(self) -> int:
-        """The length of the longest sequence that the transformer sees."""
-        return self._rows(self.tiling.tile)
+    def workload(self) -> Workload:
+        return Workload(
+            self.transformer,
+            self.request,
+            self.outline.tokens + self.reference_tokens,
+            self.canvas,
+            self.latent,
+            pictures=self.request.batch_size,
+            tile=self.tiling.tile if len(self.tiling) > 1 else None,
+            off_grid=not set(self.schedule.sigmas) <= set(self.transformer.grid.sigmas),
+            upscaler=self.upscaler if self.schedule.draft_steps else None,
+            vae=self.vae,
+        )
 
-    def _rows(self, latent: Size) -> int:
-        _, high, wide = self.transformer.config.patch_size
-        generated = math.ceil(latent.width / wide) * math.ceil(latent.height / high)
-        return self.outline.tokens + self.reference_tokens + generated
+    @property
+    def tokens(self) -> int:
+        return self.workload.tokens
 
     @property
     def operations(self) -> float:
@@ -197,9 +207,17 @@ class Job:
         weights = sum(outputs * inputs for outputs, inputs in config.matrix_shapes)
         per_block = 0
         for tiling in self.tilings:
-            rows = self._rows(tiling.tile)
+            rows = self.outline.tokens + self.reference_tokens + tokens_of(tiling.tile, config)
             per_block += len(tiling) * (2 * weights * rows + 4 * config.inner_dim * rows**2)
         return float(per_block * config.num_layers * self.request.batch_size)
+
+    @property
+    def components(self) -> list[Component]:
+        """The weights that it is sampled and decoded with."""
+        handle = self.transformer
+        found = [handle.component, handle.adaln, self.vae.component, self.upscaler]
+        found += [adapter.component for adapter in handle.adapters]
+        return [component for component in found if component]
 
     @property
     def nbytes(self) -> int:

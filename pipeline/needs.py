@@ -3,64 +3,79 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 
-from ..engine.blocks.fast_block import branch_bytes
 from ..engine.kernels.kernel_set import KernelSet
+from ..engine.pictures.sizes import MAX_RATIO, MULTIPLE
 from ..engine.size import Size
 from ..errors import KilnError
-from ..loaders.handles import TransformerHandle, VaeHandle
+from ..loaders.handles import VaeHandle
 from ..loaders.open import open_transformer
-from ..memory import budget, estimates
+from ..memory import budget, estimates, stages
+from ..memory.block_estimates import branch_bytes
 from ..memory.placement import Needs
-from ..memory.weight_cache import CACHE
 from .job import Job
+from .workload import Workload
 
-Alternatives = Iterator[tuple[str, Job]]  # each in words and as a job, from the mildest on
+Advice = Callable[[int], str]  # what would fit in that many bytes
+SAMPLER_BYTES = 64  # for each value of a latent: a solver holds up to sixteen copies in fp32
+SMALLER_SIDES = [0.8**step for step in range(1, 16)]
+
+
+@dataclass(frozen=True)
+class _Alternative:
+    words: str
+    job: Job
 
 
 def of_vae(vae: VaeHandle, half: str, size: Size, fast: bool, device: torch.device, ram: int = 0) -> Needs:
-    stage, predict = (
-        ("decoding", estimates.decoding) if half == "decoder" else ("encoding pictures", estimates.vae_encoding)
-    )
-    work = predict(vae.config, size, fast, device)
-    return Needs(stage, vae.component, [half], working=work, ram=ram, advice=lambda _: "A smaller picture needs less.")
-
-
-def of_transformer(
-    handle: TransformerHandle, tokens: int, off_grid: bool, kernels: KernelSet | None, device: torch.device
-) -> Needs:
-    config = handle.config
-    working = estimates.sampling(config, tokens, handle.component.precision, kernels, device)
-    working += estimates.off_grid(config) * off_grid
-    if adapters := handle.adapters:
-        working += branch_bytes(
-            config, tokens, sum(each.rank for each in adapters), all(each.plain for each in adapters)
-        )
-    beside = [handle.adaln, *(adapter.component for adapter in handle.adapters)]
+    """For its "encoder" or "decoder" on a picture of that size."""
+    if half == "decoder":
+        stage = "decoding"
+        working = estimates.decoding(vae.config, size, fast, device)
+    else:
+        stage = "encoding pictures"
+        working = estimates.vae_encoding(vae.config, size, fast, device)
     return Needs(
-        "sampling", handle.component, ["stem"], [*config.block_units, *config.refiner_units], working, beside=beside
+        stage, vae.component, [half], working=working, ram=ram, advice=lambda room: "A smaller picture needs less."
     )
+
+
+def of_workload(workload: Workload, kernels: KernelSet | None, device: torch.device) -> Needs:
+    """For sampling."""
+    handle = workload.transformer
+    config, adapters = handle.config, handle.adapters
+    beside = [handle.adaln, *(adapter.component for adapter in adapters)]
+    working = estimates.sampling(config, workload.tokens, handle.component.precision, kernels, device)
+    working += SAMPLER_BYTES * workload.sampler_values
+    if workload.off_grid:
+        working += estimates.off_grid(config)
+    if adapters:
+        rank = sum(adapter.rank for adapter in adapters)
+        working += branch_bytes(config, workload.tokens, rank, all(adapter.plain for adapter in adapters))
+    if workload.upscaler:
+        working += estimates.upscaling(workload.latent)
+        beside.append(workload.upscaler)
+    latents = workload.pictures * config.in_channels * workload.latent.area
+    layers = [*config.block_units, *config.refiner_units]
+    # In RAM, the finished latents and the same joined into a batch, in fp32.
+    return Needs("sampling", handle.component, ["stem"], layers, working, ram=8 * latents, beside=beside)
 
 
 def of_sampling(job: Job, kernels: KernelSet | None, device: torch.device) -> Needs:
-    off_grid = not set(job.schedule.sigmas) <= set(job.transformer.grid.sigmas)
-    needs = of_transformer(job.transformer, job.tokens, off_grid, kernels, device)
-    upscaler = [job.upscaler] if job.upscaler and job.schedule.draft_steps else []
-    return dataclasses.replace(
-        needs,
-        working=needs.working + estimates.upscaling(job.latent) * len(upscaler),
-        ram=8 * job.transformer.config.in_channels * math.prod(job.latent) * job.request.batch_size,
-        beside=[*needs.beside, *upscaler],
-        advice=_advice(job, lambda other: of_sampling(other, kernels, device), device),
-    )
+    needs = of_workload(job.workload, kernels, device)
+    return dataclasses.replace(needs, advice=sampling_advice(job, kernels, device))
+
+
+def sampling_advice(job: Job, kernels: KernelSet | None, device: torch.device) -> Advice:
+    return _advice(job, lambda other: of_workload(other.workload, kernels, device), device)
 
 
 def of_decoding(job: Job, device: torch.device) -> Needs:
-    needs = of_vae(
-        job.vae, "decoder", job.canvas, job.fast, device, estimates.results(job.size, job.request.batch_size)
-    )
+    results = estimates.results(job.size, job.request.batch_size)
+    needs = of_vae(job.vae, "decoder", job.canvas, job.fast, device, results)
     # The floats are made once decoding is over, so in one pool they take its working memory's place.
     shared = estimates.floats(job.size, job.request.batch_size) if budget.is_unified(device) else 0
     advice = _advice(job, lambda other: of_decoding(other, device), device)
@@ -68,52 +83,62 @@ def of_decoding(job: Job, device: torch.device) -> Needs:
 
 
 def check(job: Job, device: torch.device) -> None:
-    stages = [of_sampling(job, KernelSet() if job.fast else None, device), of_decoding(job, device)]
-    pictures = [*job.outline.references, *[job.canvas] * bool(job.start and job.start.pixels is not None)]
-    stages += [of_vae(job.vae, "encoder", size, job.fast, device) for size in pictures]
-    for needs in stages:
-        CACHE.check(needs, device)
+    """Refuses a job if any of its stages after the text encoder cannot fit."""
+    stages.check(of_sampling(job, KernelSet() if job.fast else None, device), device)
+    stages.check(of_decoding(job, device), device)
+    pictures = list(job.outline.references)
+    if job.start and job.start.pixels is not None:
+        pictures.append(job.canvas)
+    for size in pictures:
+        stages.check(of_vae(job.vae, "encoder", size, job.fast, device), device)
 
 
-def _advice(job: Job, stage: Callable[[Job], Needs], device: torch.device) -> Callable[[int], str]:
+def _advice(job: Job, stage: Callable[[Job], Needs], device: torch.device) -> Advice:
     def advise(room: int) -> str:
-        def fits(other: Job) -> bool:
-            return stage(other).least(device) + stage(other).ram <= room
+        def fits(alternative: _Alternative) -> bool:
+            needs = stage(alternative.job)
+            return needs.least(device) + needs.ram <= room
 
-        ways = (_sizes, _batches, _references, _precisions)
-        found = [next((text for text, other in way(job) if fits(other)), None) for way in ways]
-        return f"It would fit with {', or '.join(filter(None, found))}." if any(found) else ""
+        # Each way lists its alternatives from the mildest on.
+        ways = (_smaller_sizes, _smaller_batches, _fewer_references, _fewer_bits)
+        mildest = [next(filter(fits, way(job)), None) for way in ways]
+        found = [alternative.words for alternative in mildest if alternative]
+        return f"It would fit with {', or '.join(found)}." if found else ""
 
     return advise
 
 
-def _sizes(job: Job) -> Alternatives:
-    for step in range(1, 16):
-        width, height = (max(32, math.ceil(side * 0.8**step / 32) * 32) for side in job.canvas)
-        least = min(job.request.min_canvas, math.isqrt(width * height))
-        text = f"{width}x{height}" + (f" and min_canvas {least}" if least < job.request.min_canvas else "")
-        if max(width, height) <= 8 * min(width, height) and not (job.start and job.start.latents is not None):
-            yield text, job.replace(request=job.request.replace(width=width, height=height, min_canvas=least))
+def _smaller_sizes(job: Job) -> Iterator[_Alternative]:
+    if job.start and job.start.latents is not None:
+        return
+    for scale in SMALLER_SIDES:
+        size = Size(*(math.ceil(side * scale / MULTIPLE) * MULTIPLE for side in job.canvas))
+        if max(size) > MAX_RATIO * min(size):
+            continue
+        min_canvas = min(job.request.min_canvas, math.isqrt(size.area))
+        words = f"{size} and min_canvas {min_canvas}" if min_canvas < job.request.min_canvas else str(size)
+        request = job.request.replace(width=size.width, height=size.height, min_canvas=min_canvas)
+        yield _Alternative(words, job.replace(request=request))
 
 
-def _batches(job: Job) -> Alternatives:
-    for count in range(job.request.batch_size - 1, 0, -1) if len(job.start or [0]) == 1 else ():
-        yield f"batch_size {count}", job.replace(request=job.request.replace(batch_size=count))
+def _smaller_batches(job: Job) -> Iterator[_Alternative]:
+    if job.start and len(job.start) > 1:
+        return
+    for count in reversed(range(1, job.request.batch_size)):
+        yield _Alternative(f"batch_size {count}", job.replace(request=job.request.replace(batch_size=count)))
 
 
-def _references(job: Job) -> Alternatives:
-    for count in reversed(range(len(job.outline.references))):
-        outline = dataclasses.replace(job.outline, references=job.outline.references[:count])
-        yield f"fewer references ({count})", job.replace(conditioning=outline)
+def _fewer_references(job: Job) -> Iterator[_Alternative]:
+    references = job.outline.references
+    for count in reversed(range(len(references))):
+        yield _Alternative(f"fewer references ({count})", job.with_references(references[:count]))
 
 
-def _precisions(job: Job) -> Alternatives:
+def _fewer_bits(job: Job) -> Iterator[_Alternative]:
     for precision in ("int8", "nvfp4"):
         try:
             handle = open_transformer(job.transformer.location, precision)
+            other = job.replace(transformer=dataclasses.replace(handle, adapters=job.transformer.adapters))
         except KilnError:  # a quantised file has one precision
             continue
-        yield (
-            f"precision {precision}",
-            job.replace(transformer=dataclasses.replace(handle, adapters=job.transformer.adapters)),
-        )
+        yield _Alternative(f"precision {precision}", other)

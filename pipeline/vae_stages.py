@@ -1,7 +1,10 @@
 """The stages that use the VAE: encoding pictures, fitting the preview and decoding."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,24 +14,22 @@ from PIL import Image
 from ..engine.conditioning import BOTH, Conditioning
 from ..engine.kernels.kernel_set import KernelSet
 from ..engine.pictures import masks
+from ..engine.pictures.sizes import MULTIPLE
 from ..engine.progress import Progress
 from ..engine.sampling.solvers import Origin
 from ..engine.size import Size
 from ..engine.vae import autoencoder
 from ..engine.vae.preview import CHART_SIDE, Previewer
 from ..engine.vae.tiles import Share
-from ..engine.weights import Tensors, Weights
+from ..engine.weights import Tensors
 from ..loaders.handles import VaeHandle
 from ..memory.disk_cache import key_for
 from ..memory.encoding_cache import cached_encoding, content
-from ..memory.kernel_cache import choose_kernels
 from ..memory.placement import Needs
-from ..memory.weight_cache import CACHE
+from ..memory.stage_stats import STAGE_STATS, Stage
+from ..memory.stages import holding, retry_once
 from . import needs
 from .job import Job
-
-PATCH = 2  # latent pixels along a token's side
-WORTH_COMPILING = 10**8  # bytes of VAE
 
 
 def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
@@ -40,48 +41,54 @@ def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
 def encode_picture(
     vae: VaeHandle, pixels: torch.Tensor, fast: bool, device: torch.device, progress: Progress
 ) -> autoencoder.Posterior:
-    def work(weights: Weights) -> Tensors:
-        return {"moments": autoencoder.encode(vae.config, weights.get("encoder"), pixels, kernels, progress)}
-
+    """From [height, width, 3] uint8."""
     kernels = KernelSet() if fast else None
-    if fast and device.type == "cuda" and vae.component.nbytes > WORTH_COMPILING:
-        kernels = choose_kernels(device, None, "bf16", "exact", progress)
-    key = key_for(device, vae.component.key, kernels and kernels.vae, content(pixels))
     stage = needs.of_vae(vae, "encoder", Size.of_pixels(pixels), fast, device)
-    with CACHE.lock:
-        moments = cached_encoding(key, lambda: CACHE.run(stage, device, progress, work))["moments"]
+
+    def attempt() -> Tensors:
+        with holding(stage, device, progress) as held:
+            return {"moments": autoencoder.encode(vae.config, held.weights.get("encoder"), pixels, kernels, progress)}
+
+    key = key_for(device, vae.component.key, fast, content(pixels))
+    moments = cached_encoding(key, lambda: retry_once(attempt), "picture")["moments"]
     return autoencoder.Posterior(moments, vae.config)
 
 
 def whole_tokens(size: Size, canvas: Size, multiple: int) -> Size:
     """The size next to `size` that is made of whole tokens and is nearest to the canvas in shape."""
-    widths, heights = ({max(1, f(side / multiple)) * multiple for f in (math.floor, math.ceil)} for side in size)
-    options = sorted(Size(width, height) for width in widths for height in heights)
-    return min(options, key=lambda option: abs(math.log(option[0] * canvas[1] / (option[1] * canvas[0]))))
+
+    def neighbours(side: int) -> list[int]:
+        return [max(1, rounding(side / multiple)) * multiple for rounding in (math.floor, math.ceil)]
+
+    def skew(option: Size) -> float:
+        return abs(math.log(option.width * canvas.height / (option.height * canvas.width)))
+
+    options = itertools.starmap(Size, itertools.product(neighbours(size.width), neighbours(size.height)))
+    return min(options, key=skew)
 
 
 def encode_references(
     vae: VaeHandle,
     conditioning: Conditioning,
-    followed: Size | None,
+    framed: Size | None,
     fast: bool,
     device: torch.device,
     progress: Progress,
 ) -> list[autoencoder.Posterior]:
-    """`followed` is the canvas, if it follows Picture 1."""
+    """`framed` is the canvas, if Picture 1 is to fill it exactly."""
     pictures = [reference.pixels for reference in conditioning.latent_references]
-    if followed and pictures and conditioning.references[0].use == BOTH:
-        # Stock crops a reference to whole tokens, so the edit would come back zoomed by up to 31 pixels.
-        pictures[0] = resize(pictures[0], whole_tokens(conditioning.outline.references[0], followed, vae.ratio * PATCH))
-    encoded = [
-        autoencoder.Posterior(each.values, vae.config if each.moments else None) for each in conditioning.encoded
-    ]
-    return [encode_picture(vae, pixels, fast, device, progress) for pixels in pictures] + encoded
+    if framed and pictures and conditioning.references[0].use == BOTH:
+        # diffusers crops a reference to whole tokens, so the edit would come back zoomed by up to 31 pixels.
+        pictures[0] = resize(pictures[0], whole_tokens(Size.of_pixels(pictures[0]), framed, MULTIPLE))
+    posteriors = [encode_picture(vae, pixels, fast, device, progress) for pixels in pictures]
+    for reference in conditioning.encoded:
+        posteriors.append(autoencoder.Posterior(reference.values, vae.config if reference.moments else None))
+    return posteriors
 
 
 def encode_start(job: Job, device: torch.device, progress: Progress) -> list[Origin]:
     """On the CPU, one for each picture of the batch."""
-    if not job.start or (job.start.mask is None and job.schedule.sigmas[0] == 1):
+    if not job.start or (job.start.mask is None and job.schedule.sigmas[0] == 1 and job.schedule.steps):
         return [Origin()] * job.request.batch_size
     origins = []
     for start in map(job.start.item, range(len(job.start))):
@@ -89,9 +96,8 @@ def encode_start(job: Job, device: torch.device, progress: Progress) -> list[Ori
         if start.pixels is not None:
             latent = encode_picture(job.vae, resize(start.pixels[0], job.canvas), job.fast, device, progress).mean()
         # The maximum, so that every latent pixel that the mask touches may change.
-        origins.append(
-            Origin(latent, None if start.mask is None else F.adaptive_max_pool2d(start.mask[None], job.latent.shape))
-        )
+        mask = None if start.mask is None else F.adaptive_max_pool2d(start.mask[None], job.latent.shape)
+        origins.append(Origin(latent, mask))
     return origins * (job.request.batch_size // len(origins))
 
 
@@ -113,23 +119,33 @@ def paste_back(job: Job, pixels: torch.Tensor) -> torch.Tensor:
 
 
 def previewer(vae: VaeHandle, kernels: KernelSet | None, device: torch.device, progress: Progress) -> Previewer:
-    def work(weights: Weights) -> Tensors:
-        def encode(pixels: torch.Tensor) -> torch.Tensor:
-            moments = autoencoder.encode(vae.config, weights.get("encoder"), pixels, plain, Progress())
-            return autoencoder.Posterior(moments, vae.config).mean()
-
-        plain = KernelSet(kernels.dense if kernels else "native")
-        decode = functools.partial(
-            autoencoder.decode, vae.config, weights.get("decoder"), kernels=plain, progress=Progress()
-        )
-        return {"weight": Previewer.fit(encode, decode)}
-
+    """A linear map from latents to colours, fitted once for each VAE."""
     halves = list(vae.component.units)
-    working = max(needs.of_vae(vae, half, Size(CHART_SIDE, CHART_SIDE), True, device).working for half in halves)
+    chart = Size(CHART_SIDE, CHART_SIDE)
+    working = max(needs.of_vae(vae, half, chart, True, device).working for half in halves)
     stage = Needs("fitting the preview", vae.component, [], halves, working, one_pass=True)
+    plain = KernelSet(kernels.dense if kernels else "native")
+
+    def attempt() -> Tensors:
+        with holding(stage, device, progress) as held:
+
+            def encode(pixels: torch.Tensor) -> torch.Tensor:
+                moments = autoencoder.encode(vae.config, held.weights.get("encoder"), pixels, plain, Progress())
+                return autoencoder.Posterior(moments, vae.config).mean()
+
+            def decode(latent: torch.Tensor) -> torch.Tensor:
+                return autoencoder.decode(vae.config, held.weights.get("decoder"), latent, plain, Progress())
+
+            return {"weight": Previewer.fit(encode, decode)}
+
     key = key_for(device, vae.component.key, "preview from a chart")
-    with CACHE.lock:
-        return Previewer(cached_encoding(key, lambda: CACHE.run(stage, device, progress, work))["weight"].to(device))
+    return Previewer(cached_encoding(key, lambda: retry_once(attempt), "model")["weight"].to(device))
+
+
+@dataclass(frozen=True)
+class Decoded:
+    pixels: torch.Tensor  # [batch, height, width, 3] uint8
+    stages: Sequence[Stage]
 
 
 def decode(
@@ -141,21 +157,22 @@ def decode(
     device: torch.device,
     progress: Progress,
     share: Share | None = None,
-) -> torch.Tensor:
-    """[batch, height, width, 3] uint8 at `size`."""
+) -> Decoded:
+    """The pictures at `size`. It counts as the end of the last run."""
 
-    def work(weights: Weights) -> torch.Tensor:
-        decoder = weights.get("decoder")
-        pixels = torch.empty(len(latents), size[1], size[0], 3, dtype=torch.uint8)
-        for index, latent in enumerate(latents):
-            whole = progress.replacing(
-                update=lambda name, done, total, index=index: progress.update(
-                    name, index * total + done, len(latents) * total
-                )
-            )
-            pixels[index] = resize(
-                autoencoder.decode(vae.config, decoder, latent[None, :, 0], kernels, whole, share), size
-            )
-        return pixels
+    def update(index: int, name: str, done: int, total: int) -> None:
+        progress.update(name, index * total + done, len(latents) * total)
 
-    return CACHE.run(stage, device, progress, work, retry=share is None)  # workers that share cannot retry alone
+    def attempt() -> torch.Tensor:
+        with holding(stage, device, progress) as held:
+            decoder = held.weights.get("decoder")
+            pixels = torch.empty(len(latents), *size.shape, 3, dtype=torch.uint8)
+            for index, latent in enumerate(latents):
+                of_batch = progress.replacing(update=functools.partial(update, index))
+                picture = autoencoder.decode(vae.config, decoder, latent[None, :, 0], kernels, of_batch, share)
+                pixels[index] = resize(picture, size)
+            return pixels
+
+    # Workers that share a picture cannot try again alone.
+    pixels = attempt() if share else retry_once(attempt)
+    return Decoded(pixels, STAGE_STATS.extend_run())

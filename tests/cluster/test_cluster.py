@@ -23,7 +23,7 @@ from h3_kiln.engine.progress import Progress
 from h3_kiln.errors import ClusterError, KilnError, NoRoomError, NotFiniteError
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
-from h3_kiln.pipeline import needs, sampling, vae_stages
+from h3_kiln.pipeline import needs, transformer, vae_stages
 from h3_kiln.pipeline.encoding import Encoding
 from h3_kiln.pipeline.job import Job
 from h3_kiln.pipeline.request import Request
@@ -104,10 +104,10 @@ def test_shared_tiles_give_one_machines_bytes_and_the_traffic_follows_the_formul
     before = sent(group)
     (result,) = group.run([Job(handle, vae, encode(sharded), Request(width=1024, height=832, min_canvas=32))], progress)
     job, config = result.job, handle.config
-    kernels = sampling.kernels_for(job.transformer, job.request, CPU, Progress())
+    kernels = transformer.kernels_for(job.workload, CPU, Progress())
     assert torch.equal(
         result.pixels,
-        vae_stages.decode(vae, result.latents, job.size, needs.of_decoding(job, CPU), kernels, CPU, Progress()),
+        vae_stages.decode(vae, result.latents, job.size, needs.of_decoding(job, CPU), kernels, CPU, Progress()).pixels,
     )
     attention = config.num_layers * 4 * (job.tokens * config.inner_dim * 2 / 4)
     gathered = job.tokens * config.hidden_size * 2 / 2

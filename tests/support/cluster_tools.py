@@ -1,6 +1,7 @@
 """Ray only ever runs in a network namespace with no route out: by default it looks up outside addresses."""
 
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -22,12 +23,15 @@ HEAD, SECOND = "192.0.2.1", "192.0.2.2"  # the two ends of a cable between our o
 
 @contextlib.contextmanager
 def sealed():
-    pytest.importorskip("ray", reason="Ray is not installed; it comes with the cluster extra")
+    # Under CI a skip would let the cluster break unnoticed.
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    if not importlib.util.find_spec("ray"):
+        give_up("Ray is not installed; it comes with the cluster extra")
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(isolated())
         except NoNamespaces as why:
-            pytest.skip(f"Ray is tested only where it has no route out, and {why}")
+            give_up(f"Ray is tested only where it has no route out, and {why}")
         assert ip("route") == ""
         yield
 
