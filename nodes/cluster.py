@@ -1,3 +1,5 @@
+"""The node that sends the work to several GPUs."""
+
 from comfy_api.latest import io
 
 from ..cluster import options

@@ -1,58 +1,76 @@
 """Encode, and the Reference that sizes one of its pictures."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
+import torch
 from comfy_api.latest import io
 
 from ..engine.conditioning import BOTH, USES, Conditioning
 from ..engine.pictures.references import MAX_PICTURES, MAX_SHORT_EDGE, Picture, to_images
+from ..engine.pictures.sizes import MULTIPLE
+from ..engine.size import Size
 from ..engine.text.prompt import MAX_TOKENS
+from ..engine.text.weights import Phrase
 from ..errors import KilnError
-from .host import preflight
 from .host.node import Node
 from .host.progress import NodeProgress
-from .host.workers import executor_for
+from .host.workers import Cluster, executor_for
 from .sockets import CATEGORY, ClusterType, ConditioningType, EncoderType, ReferenceType, setting
 
+if TYPE_CHECKING:  # it imports diffusers
+    from ..loaders.handles import EncoderHandle
+
 SOCKETS = [f"image_{number}" for number in range(1, MAX_PICTURES + 1)]
+SHOWN_PHRASES = 20
+Socket = torch.Tensor | tuple[Picture, ...]  # an IMAGE, or what Reference gives
 
 
-def _pictures(sockets: Mapping[str, Any]) -> list[Picture]:
-    """Socket by socket, and within a socket in batch order."""
-    wired = [name for name in SOCKETS if sockets.get(name) is not None]
-    if wired != SOCKETS[: len(wired)]:
+def _pictures(sockets: Mapping[str, Socket | None]) -> list[Sequence[Picture]]:
+    """For each wired socket in turn, its pictures in batch order."""
+    wired = {name: value for name in SOCKETS if (value := sockets.get(name)) is not None}
+    if list(wired) != SOCKETS[: len(wired)]:
         gap = next(name for name in SOCKETS if name not in wired)
         raise KilnError(
-            f"{wired[-1]} has a picture but {gap} is empty or bypassed, which would renumber the pictures. "
+            f"{list(wired)[-1]} has a picture but {gap} is empty or bypassed, which would renumber the pictures. "
             "Close the gap, and check the prompt's <Picture N>."
         )
-    pictures: list[Picture] = []
-    for name in wired:
-        pictures += _pictures_of(sockets[name], name, len(pictures))
-    return pictures
+    groups: list[Sequence[Picture]] = []
+    for name, value in wired.items():
+        groups.append(_pictures_of(value, name, before=sum(map(len, groups))))
+    return groups
 
 
-def _pictures_of(value: Any, name: str, before: int) -> Sequence[Picture]:
-    if isinstance(value, tuple) and all(isinstance(item, Picture) for item in value):
+def _pictures_of(value: Socket, name: str, before: int = 0) -> Sequence[Picture]:
+    """`before` counts the pictures on earlier sockets. A batch that is too large is refused before it is converted."""
+    if isinstance(value, tuple):
         return value
-    if getattr(value, "ndim", 0) == 4 and (count := before + len(value)) > MAX_PICTURES:
-        raise KilnError(f"With {name} there are {count} pictures, and the model takes {MAX_PICTURES}. Remove some.")
-    return [*map(Picture, to_images(value, name))]
+    if getattr(value, "ndim", 0) == 4 and before + len(value) > MAX_PICTURES:
+        raise KilnError(
+            f"With {name} there are {before + len(value)} pictures, and the model takes {MAX_PICTURES}. Remove some."
+        )
+    return [Picture(image) for image in to_images(value, name)]
 
 
 def summary(conditioning: Conditioning) -> list[str]:
+    """What it holds and costs, for a node to show."""
     lines = [f"{conditioning.tokens} encoder tokens ({conditioning.encoder.precision})"]
     for number, reference in enumerate(conditioning.references, 1):
-        height, width = reference.pixels.shape[:2]
-        cost = f"{width}x{height}, {(width // 32) * (height // 32)} more tokens"
+        size = Size.of_pixels(reference.pixels)
+        cost = f"{size}, {size.divided(MULTIPLE).area} more tokens"
         lines.append(f"Picture {number}: {cost if reference.use == BOTH else reference.use}")
     return lines
 
 
-def encoded(conditioning: Any, progress: NodeProgress) -> Conditioning:
-    """Encode may have left its work undone."""
-    return conditioning if isinstance(conditioning, Conditioning) else executor_for(None).encode(conditioning, progress)
+def _weights_read(phrases: Sequence[Phrase]) -> list[str]:
+    lines = [f"Weight {phrase.weight:g}: {phrase.text:.60}" for phrase in phrases[:SHOWN_PHRASES]]
+    if len(phrases) > SHOWN_PHRASES:
+        lines.append(f"and {len(phrases) - SHOWN_PHRASES} more weights")
+    return lines
+
+
+def encoded(conditioning: Conditioning, progress: NodeProgress) -> Conditioning:
+    return conditioning
 
 
 class H3KilnEncode(Node):
@@ -70,6 +88,7 @@ class H3KilnEncode(Node):
             display_name="H3 Kiln Encode",
             category=CATEGORY,
             description="Reads the prompt, and up to 16 pictures to edit or draw from.",
+            search_aliases=["H3 prompt", "H3 text encode"],
             inputs=[
                 EncoderType.Input("encoder", tooltip="From the H3 Kiln Encoder Loader."),
                 io.String.Input(
@@ -77,13 +96,14 @@ class H3KilnEncode(Node):
                     multiline=True,
                     dynamic_prompts=False,
                     default="",
-                    tooltip=f"Taken as written, up to {MAX_TOKENS} tokens. Long, complete descriptions work best.",
+                    tooltip=f"Up to {MAX_TOKENS} tokens. Long, complete descriptions work best.",
                 ),
                 io.Autogrow.Input("images", io.Autogrow.TemplateNames(picture, SOCKETS, min=0), optional=True),
                 setting("soft_start", optional=True),
                 ClusterType.Input(
                     "cluster", optional=True, tooltip="From H3 Kiln Cluster, to keep the encoder on its first worker."
                 ),
+                setting("prompt_weights", optional=True),
             ],
             outputs=[ConditioningType.Output(display_name="conditioning", tooltip="For the H3 Kiln Sampler.")],
             has_intermediate_output=True,
@@ -92,22 +112,24 @@ class H3KilnEncode(Node):
     @classmethod
     def execute(
         cls,
-        encoder: Any,
+        encoder: "EncoderHandle",
         prompt: str,
-        images: Mapping[str, Any] | None = None,
+        images: Mapping[str, Socket | None] | None = None,
         soft_start: bool = False,
-        cluster: Any = None,
+        cluster: Cluster | None = None,
+        prompt_weights: bool = False,
     ) -> io.NodeOutput:
         progress = NodeProgress()
         from ..pipeline.encoding import Encoding
 
-        encoding = Encoding(encoder, prompt, _pictures(images or {}), soft_start)
+        groups = _pictures(images or {})
+        pictures = [picture for group in groups for picture in group]
+        encoding = Encoding(encoder, prompt, pictures, soft_start, prompt_weights)
         for warning in encoding.warnings:
             progress.warn(warning)
-        if (jobs := preflight.check(encoding.outline)) is None:
-            return io.NodeOutput(encoding, ui=progress.ui("Left for the Sampler, which has an error to show."))
-        conditioning = executor_for(cluster).encode(encoding, progress, next(iter(jobs), None))
-        return io.NodeOutput(conditioning, ui=progress.ui(*summary(conditioning)))
+        conditioning = executor_for(cluster).encode(encoding, progress)
+        ui = progress.ui(*summary(conditioning), *_weights_read(encoding.phrases))
+        return io.NodeOutput(conditioning, ui=ui | {"pictures": [len(group) for group in groups]})
 
 
 class H3KilnReference(Node):
@@ -142,8 +164,8 @@ class H3KilnReference(Node):
         )
 
     @classmethod
-    def execute(cls, image: Any, short_edge: int, use: str) -> io.NodeOutput:
-        return io.NodeOutput(tuple(Picture(each.image, short_edge, use) for each in _pictures_of(image, "image", 0)))
+    def execute(cls, image: Socket, short_edge: int, use: str) -> io.NodeOutput:
+        return io.NodeOutput(tuple(Picture(each.image, short_edge, use) for each in _pictures_of(image, "image")))
 
 
 NODES = [H3KilnEncode, H3KilnReference]

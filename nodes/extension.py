@@ -1,13 +1,16 @@
+"""The pack as ComfyUI loads it."""
+
 from comfy_api.latest import ComfyExtension, io
 
 from . import cluster, core, encode, folder, framing, loaders, lora, pictures, sampler, saved, schedule, status
-from .host import routes
+from .host import model_management, routes
 
 MODULES = (loaders, lora, encode, sampler, schedule, framing, pictures, folder, saved, status, core, cluster)
 
 
 class KilnExtension(ComfyExtension):
     async def on_load(self) -> None:
+        model_management.install()
         routes.add_routes()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -1,39 +1,52 @@
 """Other schedules than the checkpoint's six steps."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from comfy_api.latest import io
 
+from ..loaders.component import Component
 from ..loaders.models.upscaler import open_upscaler
-from ..pipeline.request import Request
+from ..pipeline.request import MAX_SIGMAS, Request
 from .host import folders
 from .host.node import Node
 from .sockets import CATEGORY, ScheduleType, UpscalerType, setting
 
 
+@dataclass(frozen=True)
+class ScheduleChoice:
+    """What Schedule hands to a Sampler."""
+
+    settings: Mapping[str, object] = field(default_factory=dict)
+    upscaler: Component | None = None
+
+
 class H3KilnSchedule(Node):
     @classmethod
     def define_schema(cls) -> io.Schema:
+        sigmas = f"In place of steps: up to {MAX_SIGMAS}, falling from 1 to 0."
         return io.Schema(
             node_id="H3KilnSchedule",
             display_name="H3 Kiln Schedule",
             category=CATEGORY,
-            description="Fewer steps, drafts at half the side, LCM or your own sigmas. Changing it reloads no weights.",
+            description="Fewer steps, drafts at half the side, tiles, LCM or your own sigmas.",
             inputs=[
                 setting("steps"),
                 setting("draft_steps"),
                 setting("method"),
-                io.Sigmas.Input("sigmas", optional=True, tooltip="In place of steps: up to 200, falling from 1 to 0."),
+                io.Sigmas.Input("sigmas", optional=True, tooltip=sigmas),
                 setting("spacing", optional=True, advanced=True),
                 UpscalerType.Input("upscaler", optional=True, tooltip="Enlarges the draft, in place of interpolation."),
+                setting("nvfp4_steps", optional=True, advanced=True),
+                setting("tile_size", optional=True, step=32),
             ],
             outputs=[ScheduleType.Output(display_name="schedule", tooltip="For the Sampler.")],
         )
 
     @classmethod
-    def execute(cls, upscaler: Any = None, **settings: Any) -> io.NodeOutput:
-        Request(**settings)  # so that a mistake is shown on this node
-        return io.NodeOutput(settings | {"upscaler": upscaler})
+    def execute(cls, upscaler: Component | None = None, **settings: object) -> io.NodeOutput:
+        checked = Request(**settings)  # so that a mistake is shown on this node
+        return io.NodeOutput(ScheduleChoice(checked.given, upscaler))
 
 
 class H3KilnUpscalerLoader(Node):

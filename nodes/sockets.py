@@ -1,3 +1,5 @@
+"""The pack's socket types, and the widgets that are made from `Request`."""
+
 from typing import Any
 
 import torch
@@ -34,4 +36,5 @@ def with_provenance(images: torch.Tensor, records: list[dict[str, Any]]) -> torc
 
 
 def provenance_of(images: torch.Tensor) -> list[dict[str, Any]]:
-    return getattr(images, "h3_kiln_provenance", None) or [{}] * len(images)
+    """Each picture's record, which is empty if it has none."""
+    return getattr(images, "h3_kiln_provenance", None) or [{} for _ in images]

@@ -1,15 +1,16 @@
 """The executor that a node uses, and a cluster's workers among ComfyUI's loaded models."""
 
+import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import comfy.model_management as management
 import torch
 from comfy.model_patcher import ModelPatcher
 
 from ...cluster import options
-from ...memory.weight_cache import CACHE
-from .model_management import EVERYTHING, device
+from ...memory.weight_cache import CACHE, EVERYTHING
+from .model_management import device
 
 if TYPE_CHECKING:
     from ...cluster.executor import ClusterExecutor
@@ -46,9 +47,7 @@ class Cluster:
         """One executor outlives the graphs that use it, so that its workers keep their weights."""
         from ...cluster.executor import ClusterExecutor
 
-        entry: Any = next(
-            (entry for entry in management.current_loaded_models if isinstance(entry, _LoadedWorkers)), None
-        )
+        entry = _loaded_workers()
         if entry is None:
             entry = _LoadedWorkers(ClusterExecutor(self.workers, self.address))
             management.current_loaded_models.insert(0, entry)
@@ -61,12 +60,23 @@ class Cluster:
         return entry.executor
 
 
+def _loaded_workers() -> _LoadedWorkers | None:
+    return next((entry for entry in management.current_loaded_models if isinstance(entry, _LoadedWorkers)), None)
+
+
 def stop() -> None:
-    for entry in [entry for entry in management.current_loaded_models if isinstance(entry, _LoadedWorkers)]:
+    """Ends the workers, if there are any."""
+    if entry := _loaded_workers():
         entry.executor.close()
 
 
 def executor_for(cluster: Cluster | None) -> "Executor":
+    return cluster.executor() if cluster else _local_executor(device())
+
+
+@functools.cache
+def _local_executor(place: torch.device) -> "Executor":
+    """One for all nodes, so that it can read a checked Sampler's weights while Encode runs."""
     from ...pipeline.executor import LocalExecutor
 
-    return cluster.executor() if cluster else LocalExecutor(device())
+    return LocalExecutor(place)

@@ -197,6 +197,7 @@ def test_comfyui_refuses_before_it_loads_the_encoder_and_then_works(served, shar
         (with_models("sharded", "plain"), "24 latent channels"),
         (with_models("sharded", "sharded", width=16384, height=8192), "at most 100 MP"),
         (with_models("sharded", "sharded", width=0, height=0), "follows Picture 1, but there is none"),
+        (with_models("sharded", "sharded", prompt=" "), "The prompt is blank"),
         (graph("../../../etc"), "not a name inside the model folders"),
         (graph("absent"), "(126 GB), run: "),
     ):
