@@ -9,8 +9,6 @@ from PIL import Image
 
 from ... import libraries
 from ...engine.progress import Progress
-from ...memory.weight_cache import CACHE
-from .model_management import ComfyHost
 from .node import tell_canvas, watch
 
 PREVIEW_SIDE = 512
@@ -34,8 +32,6 @@ class NodeProgress(Progress):
 
     def __init__(self) -> None:
         libraries.require()
-        if not isinstance(CACHE.host, ComfyHost):
-            CACHE.host = ComfyHost()
         # ComfyUI sets this for each run, from the canvas's setting or else from --preview-method.
         self._canvas_previews = args.preview_method != LatentPreviewMethod.NoPreviews
         self.wants_preview = self._canvas_previews or watch().preview is not None
