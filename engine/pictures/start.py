@@ -1,8 +1,7 @@
 """Pictures or latents to start from, with the mask of what may change."""
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,10 @@ import torch.nn.functional as F
 
 from ...errors import KilnError
 from ..size import Size
-from .masks import cleaned
-from .references import to_images
+from . import masks
+from .cutouts import Box, CutOut
+from .references import resize, to_images
+from .stitching import Seam, paste
 
 Tensor = torch.Tensor
 
@@ -25,35 +26,39 @@ class Start:
     mask: Tensor | None = None  # [1 or batch, height, width] fp32, 1 where the picture may change
 
     @classmethod
-    def of(cls, start: Any, mask: Tensor | None) -> "Start":
-        """From ComfyUI's IMAGE or LATENT, and its MASK."""
-        if not isinstance(start, dict):
-            pixels = torch.stack(
-                [torch.from_numpy(np.array(image.convert("RGB"))) for image in to_images(start, "start")]
-            )
-            return cls(pixels, mask=None if mask is None else _mask(mask, "mask", pixels.shape[:3], True))
-        latents = start.get("samples")
-        if (
-            not isinstance(latents, Tensor)
-            or latents.ndim not in (4, 5)
-            or latents.shape[2:-2].numel() != 1
-            or not latents.numel()
-        ):
-            found = list(getattr(latents, "shape", ()))
+    def of(cls, start: Tensor | Mapping[str, object], mask: Tensor | None) -> "Start":
+        """From ComfyUI's IMAGE or LATENT, and its MASK, which has the same proportions."""
+        if isinstance(start, Mapping):
+            return cls._of_latent(start, mask)
+        frames = [np.asarray(image.convert("RGB")) for image in to_images(start, "start")]
+        pixels = torch.from_numpy(np.stack(frames))
+        if mask is None:
+            return cls(pixels)
+        size = Size.of_pixels(pixels)
+        checked = _checked(mask, "mask", len(pixels), size, "start")
+        return cls(pixels, mask=masks.resized(checked, size))
+
+    @classmethod
+    def _of_latent(cls, latent: Mapping[str, object], mask: Tensor | None) -> "Start":
+        samples = latent.get("samples")
+        if not isinstance(samples, Tensor) or not _is_one_frame(samples):
+            found = list(getattr(samples, "shape", ()))
             raise KilnError(f"start is a latent of another model ({found}). Use a picture, or a latent from this VAE.")
-        if not latents.isfinite().all():
+        if not samples.isfinite().all():
             raise KilnError("start holds NaN or infinite values. Check the node that made it.")
-        shape, given = (
-            (len(latents), *latents.shape[-2:]),
-            {"mask": mask, "The latent's noise_mask": start.get("noise_mask")},
-        )
-        masks = [_mask(each, name, shape, False) for name, each in given.items() if each is not None]
-        masks = [F.adaptive_max_pool2d(each, shape[1:]) for each in masks]
-        both = masks[0] * masks[1] if len(masks) == 2 else next(iter(masks), None)
-        return cls(latents=latents.flatten(1, -3).cpu().float(), mask=both)
+        size = Size.of(samples)
+        combined = None
+        for name, given in (("mask", mask), ("The latent's noise_mask", latent.get("noise_mask"))):
+            if given is not None:
+                checked = _checked(given, name, len(samples), size, "start, in latent pixels,")
+                pooled = F.adaptive_max_pool2d(checked, size.shape)
+                combined = pooled if combined is None else combined * pooled
+        return cls(latents=samples.flatten(1, -3).cpu().float(), mask=combined)
 
     def __len__(self) -> int:
-        return len(self.latents if self.pixels is None else self.pixels)  # type: ignore[arg-type]
+        values = self.latents if self.pixels is None else self.pixels
+        assert values is not None
+        return len(values)
 
     def size(self, ratio: int) -> Size:
         """In pixels."""
@@ -64,22 +69,43 @@ class Start:
 
     def item(self, index: int) -> "Start":
         """For that picture of a batch. A single start or mask serves them all."""
-        return Start(*(None if each is None else each[index % len(each)][None].clone() for each in vars(self).values()))
+        return Start(_item(self.pixels, index), _item(self.latents, index), _item(self.mask, index))
+
+    def within(self, box: Box) -> "Start":
+        """That part of a masked picture."""
+        assert self.pixels is not None and self.mask is not None
+        rows, columns = box.index
+        return Start(self.pixels[:, rows, columns].clone(), mask=self.mask[:, rows, columns].clone())
+
+    def restore(self, pixels: Tensor, changed: bool) -> None:
+        """Gives what was not to change its own pixels again, in the decoded `pixels`, [batch, height, width, 3].
+
+        `changed` is false if no step was run.
+        """
+        if self.pixels is None or (changed and self.mask is None):
+            return
+        size = Size.of_pixels(pixels)
+        for index, decoded in enumerate(pixels):
+            start = self.item(index)
+            assert start.pixels is not None
+            own = resize(start.pixels[0], size)
+            if changed and start.mask is not None:
+                paste(own, decoded, CutOut.whole(masks.resized(start.mask, size)[0]), Seam(blend=False))
+            decoded.copy_(own)
 
 
-def _mask(mask: Tensor, name: str, shape: tuple[int, ...], exact: bool) -> Tensor:
-    count, height, width = shape
-    if not isinstance(mask, Tensor) or mask.ndim < 2 or not mask.numel() or not mask.isfinite().all():
-        raise KilnError(f"{name} is not a MASK of finite values. Check the node that made it.")
-    mask = cleaned(mask.reshape(-1, *mask.shape[-2:]).cpu().float())
-    if not mask.any():
-        raise KilnError(f"{name} is empty, so nothing could change. Paint the area to change, or leave it out.")
-    skew = abs(math.log(mask.shape[2] * height / (mask.shape[1] * width)))
-    if mask.shape[1:] != (height, width) and (exact or skew > 1 / min(height, width)):
-        raise KilnError(
-            f"{name} is {mask.shape[2]}x{mask.shape[1]} and start is {width}x{height}{' latent pixels' * (not exact)}. "
-            "Resize the mask along with the picture."
-        )
-    if len(mask) not in (1, count):
-        raise KilnError(f"{name} has {len(mask)} masks, and start has {count} pictures. Give one, or one for each.")
-    return mask
+def _is_one_frame(samples: Tensor) -> bool:
+    """Core gives this model's latents a time axis, and takes them without one too."""
+    return samples.ndim in (4, 5) and samples.shape[2:-2].numel() == 1 and samples.numel() > 0
+
+
+def _item(batch: Tensor | None, index: int) -> Tensor | None:
+    return None if batch is None else batch[index % len(batch)][None].clone()
+
+
+def _checked(mask: object, name: str, count: int, size: Size, picture: str) -> Tensor:
+    checked = masks.checked_masks(mask, name)
+    masks.check_shape(checked, name, size, picture)
+    if len(checked) not in (1, count):
+        raise KilnError(f"{name} has {len(checked)} masks, and start has {count} pictures. Give one, or one for each.")
+    return checked
