@@ -1,149 +1,271 @@
-"""Picture files in. The routes, the class and the command all decode here."""
+"""Picture files in, for every door: PNG and TIFF by libvips, which keeps 16 bits, and the others by Pillow."""
 
 import contextlib
 import functools
 import io
 import os
-import struct
-from collections.abc import Callable, Iterator
-from typing import IO
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING, cast
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, IptcImagePlugin, PngImagePlugin, TiffImagePlugin
 
+from ...engine.pictures.references import STRIP_ROWS
+from ...engine.size import Size
 from ...errors import KilnError, TooLargeError
-from . import png
+from . import vips
+from .colour import Colours, Space
+from .metadata import PNG_PROPERTIES, Description
+from .photo import Photo, Warn
+
+if TYPE_CHECKING:
+    import pyvips
 
 Source = Image.Image | bytes | str | os.PathLike[str] | IO[bytes]
-Warn = Callable[[str], None]
 
-READ = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".webp",
-    ".avif",
-    ".heic",
-    ".heif",
-    ".hif",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".hif"),
+    *(".tif", ".tiff", ".bmp", ".gif"),
 )
-SRGB_TOLERANCE = 3  # of 255, by which the usual sRGB profiles differ
-MAX_PIXELS, MAX_SIDE = 80_000_000, 65_535
+MAX_PIXELS = 160_000_000
+MAX_SIDE = 65_535
+PNG_SIGNATURE = b"\x89PNG"
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+PILLOW_FORMATS = ("JPEG", "WEBP", "AVIF", "HEIF", "BMP", "GIF")
+HEAD_BYTES = 2**16
+VIPS_DEFAULT_RESOLUTION = 2.834  # pixels to the millimetre, of a PNG that states none
+_SPACES: dict[str, Space] = {"b-w": "L", "grey16": "L", "srgb": "RGB", "rgb16": "RGB", "cmyk": "CMYK"}
+_ANIMATED = "{} has several frames or pages, as an animated picture has, and only the first is used."
+_BAD_PROFILE = "The colour profile of {} is damaged or cannot be used, so its colours are read as sRGB."
 
 
-@functools.cache
-def _formats() -> list[str]:
-    from pillow_heif import register_heif_opener
+@dataclass(frozen=True, eq=False)
+class _Stored:
+    """A file's content before it is turned upright and checked."""
 
-    register_heif_opener()
-    Image.init()
-    return [name for name in READ if name in Image.OPEN]
+    pixels: np.ndarray
+    colours: Colours
+    description: Description
 
 
-def _open(source: str | os.PathLike[str] | IO[bytes]) -> Image.Image:
-    with open(source, "rb") if isinstance(source, str | os.PathLike) else contextlib.nullcontext(source) as file:
-        if file.seekable():
-            file.seek(0)
-        if (start := file.read(len(png.SIGNATURE))) == png.SIGNATURE:
-            # Pillow refuses a picture whose compressed text, such as an editor's XMP, unpacks to over 1 MB.
-            source = io.BytesIO(png.without_large_text(start + file.read()))
-        elif not file.seekable():
-            source = io.BytesIO(start + file.read())
-    return Image.open(source, formats=_formats())
+def held(source: Source) -> Source:
+    """An open file becomes its bytes, so that it can be read more than once."""
+    if isinstance(source, Image.Image | bytes | str | os.PathLike) or not hasattr(source, "read"):
+        return source
+    if source.seekable():
+        source.seek(0)
+    return source.read()
+
+
+def count_pixels(source: Source, name: str, limit: int = MAX_PIXELS) -> int:
+    """From the header alone. A picture past the limits is refused."""
+    with _opened(held(source), name) as (image, _):
+        return _checked_size(image, name, limit).area
+
+
+def read(source: Source, name: str, warn: Warn, limit: int = MAX_PIXELS) -> Photo:
+    """Upright, in its own depth and colours. `name` is what messages call it."""
+    with _opened(held(source), name) as (image, file):
+        _checked_size(image, name, limit)
+        stored = (
+            _from_pillow(image, name, warn) if isinstance(image, Image.Image) else _from_vips(image, file, name, warn)
+        )
+        metadata = stored.description.kept(name, warn)
+    colours = stored.colours
+    if not colours.readable:
+        warn(_BAD_PROFILE.format(name))
+        colours = Colours(colours.space)
+    return Photo(upright(stored.pixels, metadata.orientation), colours, metadata)
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """A view of [height, width, ...] as EXIF's orientation says that it is to be shown."""
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels
 
 
 @contextlib.contextmanager
-def _opened(source: Source, name: str) -> Iterator[Image.Image]:
-    if isinstance(source, bytes):
-        source = io.BytesIO(source)
-    if not isinstance(source, Image.Image | str | os.PathLike) and not hasattr(source, "read"):
+def _opened(source: Source, name: str) -> Iterator[tuple["Image.Image | pyvips.Image", IO[bytes]]]:
+    """The picture with only its header read, and its file. Whatever fails meanwhile becomes a KilnError."""
+    if not isinstance(source, Image.Image | bytes | str | os.PathLike):
         raise KilnError(f"{name} is a {type(source).__name__}. Give a Pillow image, a path, or a file's bytes.")
     try:
-        with contextlib.nullcontext(source) if isinstance(source, Image.Image) else _open(source) as image:
-            yield image
+        if isinstance(source, Image.Image):
+            yield source, io.BytesIO()
+            return
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            yield _header(source, file), file
     except KilnError:
         raise
     except Image.DecompressionBombError as error:
         raise TooLargeError(f"{name} has more than {MAX_PIXELS:,} pixels, the limit. Shrink it.") from error
     except Image.UnidentifiedImageError as error:
         raise KilnError(f"{name} is not a PNG, JPEG, WebP, AVIF, HEIC, TIFF, BMP or GIF file. Convert it.") from error
-    except Exception as error:  # Pillow's readers raise many kinds
+    except ImportError:
+        raise
+    except Exception as error:  # the readers raise many kinds
         if isinstance(error, OSError) and error.errno:
             raise KilnError(f"{name} cannot be read ({error}). Check the path.") from error
-        raise KilnError(f"{name} is damaged or cut short ({error}). Save it again.") from error
+        reason = " ".join(str(error).split())
+        raise KilnError(f"{name} is damaged or cut short ({reason:.200}). Save it again.") from error
 
 
-def count_pixels(source: Source, name: str) -> int:
-    """From the header alone."""
-    with _opened(source, name) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise TooLargeError(f"{name} is {image.width}x{image.height}, above {MAX_PIXELS:,} pixels. Shrink it.")
-        if max(image.size) > MAX_SIDE:
-            raise TooLargeError(f"{name} is {image.width}x{image.height}, and a side is at most {MAX_SIDE:,}. Crop it.")
-        return image.width * image.height
+def _header(source: bytes | str | os.PathLike[str], file: IO[bytes]) -> "Image.Image | pyvips.Image":
+    signature = file.read(4)
+    file.seek(0)
+    if signature != PNG_SIGNATURE and signature not in TIFF_SIGNATURES:
+        with warnings.catch_warnings(action="ignore"):  # of a size that the caller checks against its own limit
+            return Image.open(file, formats=_pillow_formats())
+    library = vips.library()
+    # By a source, because libvips would read the brackets of a name such as "a[1].png" as options.
+    if isinstance(source, bytes):
+        data = library.Source.new_from_memory(source)
+    else:
+        data = library.Source.new_from_file(os.fspath(source))
+    load = library.Image.pngload_source if signature == PNG_SIGNATURE else library.Image.tiffload_source
+    return load(data, access="sequential", fail_on="error")
+
+
+@functools.cache
+def _pillow_formats() -> list[str]:
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    Image.init()
+    return [name for name in PILLOW_FORMATS if name in Image.OPEN]
+
+
+def _checked_size(image: "Image.Image | pyvips.Image", name: str, limit: int) -> Size:
+    size = Size(image.width, image.height)
+    if size.area > limit:
+        raise TooLargeError(f"{name} is {size}, above {limit:,} pixels. Shrink it.")
+    if max(size) > MAX_SIDE:
+        raise TooLargeError(f"{name} is {size}, and a side is at most {MAX_SIDE:,}. Crop it.")
+    return size
+
+
+def _unknown_range(name: str) -> KilnError:
+    return KilnError(f"{name} holds floats or wide integers, whose range cannot be told. Convert it to 8 or 16 bits.")
+
+
+def _from_pillow(image: Image.Image, name: str, warn: Warn) -> _Stored:
+    # A phone's MPO is one photo, with a depth or gain map as its second frame.
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        warn(_ANIMATED.format(name))
+    if image.mode == "F":
+        raise _unknown_range(name)
+    image.load()
+    info = image.info
+    description = Description(
+        exif=image.getexif,
+        dpi=info.get("dpi"),
+        xmp=info.get("xmp"),
+        iptc=lambda: IptcImagePlugin.getiptcinfo(image),  # type: ignore[arg-type]
+        texts=lambda: _credit_texts(image),
+    )
+    profile = info.get("icc_profile") or None
+    if image.mode.split(";")[0] == "I":
+        return _Stored(_deep_grey(image), Colours("L", profile), description)
+    spaces: dict[str, Space] = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}
+    space = spaces.get(image.mode, "RGB")
+    mode = f"{space}A" if image.has_transparency_data else space
+    pixels = np.empty((image.height, image.width, len(mode)), np.uint8)
+    for top in range(0, image.height, STRIP_ROWS):  # in one piece, Pillow would make two more copies
+        strip = image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height)))
+        pixels[top : top + STRIP_ROWS] = np.atleast_3d(np.asarray(strip.convert(mode)))
+    return _Stored(pixels, Colours(space, profile), description)
+
+
+def _deep_grey(image: Image.Image) -> np.ndarray:
+    """Pillow's own conversion would clip it to white."""
+    values = np.asarray(image).clip(0, 65535).astype(np.uint16)
+    clear = image.info.get("transparency")
+    if clear is None:
+        return values[..., None]
+    return np.dstack([values, np.where(values == clear, 0, 65535).astype(np.uint16)])
+
+
+def _from_vips(image: "pyvips.Image", file: IO[bytes], name: str, warn: Warn) -> _Stored:
+    fields = image.get_fields()
+    profile = image.get("icc-profile-data") if "icc-profile-data" in fields else None
+    # libvips passes over an animation and a profile that it cannot read, and does not say so.
+    head = file.read(HEAD_BYTES).partition(b"IDAT")[0]
+    is_png = head.startswith(PNG_SIGNATURE)
+    if b"\0\0\0\x08acTL" in head if is_png else image.get_n_pages() > 1:
+        warn(_ANIMATED.format(name))
+    if is_png and b"iCCP" in head and not profile:
+        warn(_BAD_PROFILE.format(name))
+    description = _png_description(image, file) if is_png else _tiff_description(image, file)
+
+    if image.interpretation in ("lab", "labq", "labs"):
+        image = image.colourspace("rgb16")
+        profile = None
+    if image.format not in ("uchar", "ushort"):
+        raise _unknown_range(name)
+    colours = Colours(_SPACES.get(image.interpretation, "RGB" if image.bands >= 3 else "L"), profile)
+    if image.bands > colours.channels + 1:
+        warn(
+            f"{name} has several extra channels. The first is taken as alpha, and the result will not have the others."
+        )
+        image = image.extract_band(0, n=colours.channels + 1)
+    return _Stored(vips.array(image), colours, description)
+
+
+def _png_description(image: "pyvips.Image", file: IO[bytes]) -> Description:
+    fields = image.get_fields()
+
+    def exif() -> Image.Exif:
+        tags = Image.Exif()
+        if "exif-data" in fields:
+            tags.load(image.get("exif-data"))
+        return tags
+
+    def texts() -> dict[str, object]:
+        """By Pillow, since libvips loses the © of a text in Latin-1."""
+        if not any(field.startswith("png-comment-") and field.endswith(tuple(PNG_PROPERTIES)) for field in fields):
+            return {}
+        file.seek(0)
+        return _credit_texts(PngImagePlugin.PngImageFile(file))
+
+    stated = image.xres != VIPS_DEFAULT_RESOLUTION
+    dpi = (image.xres * vips.MILLIMETRES_IN_AN_INCH, image.yres * vips.MILLIMETRES_IN_AN_INCH) if stated else None
+    return Description(exif, dpi, image.get("xmp-data") if "xmp-data" in fields else None, texts=texts)
+
+
+def _credit_texts(image: Image.Image) -> dict[str, object]:
+    return {key: image.info[key] for key in PNG_PROPERTIES if key in image.info}
+
+
+def tiff_tags(file: IO[bytes]) -> Image.Exif:
+    """Those of a TIFF's first page, whatever its depth. The file must stay open while they are read."""
+    file.seek(0)
+    tags = Image.Exif()
+    tags.bigtiff = b"+" in file.read(4)
+    file.seek(0)
+    header = file.read(16 if tags.bigtiff else 8)
+    directory = TiffImagePlugin.ImageFileDirectory_v2(header)
+    tags.endian = "<" if header.startswith(b"II") else ">"
+    tags.load_from_fp(file, directory.next)
+    return tags
+
+
+def _tiff_description(image: "pyvips.Image", file: IO[bytes]) -> Description:
+    def iptc() -> dict[tuple[int, int], bytes | list[bytes]] | None:
+        if "iptc-data" not in image.get_fields():
+            return None
+        file.seek(0)
+        return cast(dict, IptcImagePlugin.getiptcinfo(TiffImagePlugin.TiffImageFile(file)))
+
+    return Description(functools.partial(tiff_tags, file), iptc=iptc)
 
 
 def decode(source: Source, name: str, warn: Warn) -> Image.Image:
-    """Upright 8-bit sRGB: RGBA if the file has transparency, else RGB."""
-    count_pixels(source, name)
-    with _opened(source, name) as opened:
-        # A phone's MPO is one photo, with a depth or gain map as its second frame.
-        if getattr(opened, "is_animated", False) and opened.format != "MPO":
-            warn(f"{name} is animated, and only one frame is used.")
-        profile = opened.info.get("icc_profile")
-        image = _eight_bits(_upright(opened), name)
-        alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-        image.info = {}
-        image = _to_srgb(image, profile, name, warn) if profile else image.convert("RGB")
-        if alpha:
-            image.putalpha(alpha)
-        image.info = {}
-        return image
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """A copy. Only the orientation is handed on: Pillow fails on rewriting some cameras' other tags."""
-    image.load()
-    copy = image.copy()
-    copy.info = {key: value for key, value in image.info.items() if key == "transparency"}
-    with contextlib.suppress(SyntaxError, struct.error, ValueError):  # viewers pass over broken EXIF too
-        copy.getexif()[0x0112] = image.getexif().get(0x0112, 1)
-    ImageOps.exif_transpose(copy, in_place=True)
-    return copy
-
-
-def _eight_bits(image: Image.Image, name: str) -> Image.Image:
-    if image.mode == "F":
-        raise KilnError(f"{name} holds floats, whose range cannot be told. Convert it to 8 or 16 bits.")
-    if image.mode.split(";")[0] != "I":
-        return image
-    # Pillow's own conversion clips 16-bit grey to white. Of 16-bit colour it keeps the high byte, as here.
-    values = np.asarray(image)
-    grey = Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))
-    if (clear := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray((values != clear).astype(np.uint8) * 255))
-    return grey
-
-
-def _to_srgb(image: Image.Image, profile: bytes, name: str, warn: Warn) -> Image.Image:
-    """The result has no profile, so a Display P3 or CMYK picture would otherwise come back in other colours."""
-    from PIL import ImageCms
-
-    try:
-        embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        mode = {"CMYK": "CMYK", "L": "L", "LA": "L", "1": "L"}.get(image.mode, "RGB")
-        to_srgb = ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), mode, "RGB")
-        # A profile that leaves a spread of colours alone is sRGB, whatever its name, and converting would only round.
-        levels = np.linspace(0, 255, 9).astype(np.uint8)
-        probe = Image.fromarray(np.stack(np.meshgrid(levels, levels, levels), -1).reshape(9, -1, 3)).convert(mode)
-        if np.abs(np.asarray(to_srgb.apply(probe), int) - np.asarray(probe.convert("RGB"))).max() > SRGB_TOLERANCE:
-            return to_srgb.apply(image.convert(mode))
-    except (OSError, ImageCms.PyCMSError):
-        warn(f"The colour profile of {name} cannot be used, so its colours are read as sRGB.")
-    return image.convert("RGB")
+    photo = read(source, name, warn)
+    return Image.fromarray(photo.in_srgb().in_eight_bits().pixels)

@@ -15,18 +15,21 @@ from skimage import data
 
 from h3_kiln.engine.text.prompt import foreign_syntax
 from h3_kiln.errors import KilnError, TooLargeError
-from h3_kiln.pipeline.pictures.images import decode
-from h3_kiln.pipeline.pictures.inputs import decode_pictures
-from h3_kiln.pipeline.pictures.png import with_text
-from h3_kiln.pipeline.planning import _Inputs
+from h3_kiln.pipeline.pictures import images
+from h3_kiln.pipeline.pictures.inputs import read_inputs, read_mask
 from h3_kiln.pipeline.request import Request
+
+
+def decode(source, name, warn):
+    """As the model sees it, and with its alpha."""
+    return Image.fromarray(images.read(source, name, warn).in_srgb().in_eight_bits().pixels)
 
 
 def read(source):
     return decode(source, "It", pytest.fail)
 
 
-@pytest.mark.parametrize("format", ["png", "jpeg", "webp"])
+@pytest.mark.parametrize("format", ["png", "jpeg", "webp", "tiff"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_pictures_are_turned_upright_once(format, orientation):
     exif = Image.Exif()
@@ -36,16 +39,18 @@ def test_pictures_are_turned_upright_once(format, orientation):
     assert expected[0] == ((64, 96) if orientation > 4 else (96, 64))
     given = opened(file)
     assert pixels(read(file)) == pixels(read(given)) == pixels(read(read(file))) == expected
-    assert given.size == (96, 64) and given.getexif()[0x0112] == orientation
+    if format != "tiff":  # which Pillow turns as it loads it
+        assert given.size == (96, 64) and given.getexif()[0x0112] == orientation
 
 
 def test_broken_exif_does_not_cost_the_picture():
-    assert read(saved(noise(), "webp", exif=b"Exif\0\0rubbish")).size == (96, 64)
+    assert decode(saved(noise(), "webp", exif=b"Exif\0\0rubbish"), "It", (said := []).append).size == (96, 64)
+    assert "EXIF data of It is damaged" in said[0]
 
 
-def rgb16(colour):
-    chunks = [b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)]
-    chunks += [b"IDAT" + zlib.compress(b"\0" + struct.pack(">3H", *colour)), b"IEND"]
+def png_row(width, bits, colour_type, row, *more):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, 1, bits, colour_type, 0, 0, 0)
+    chunks = [header, *more, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"]
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
     )
@@ -65,7 +70,7 @@ GREY16 = Image.fromarray(np.full((4, 4), 100 * 257, np.uint16))
     [
         (saved(GREY16), (100, 100, 100)),
         (saved(GREY16, transparency=100 * 257), (100, 100, 100, 0)),
-        (rgb16((257, 100 * 257, 65535)), (1, 100, 255)),
+        (png_row(1, 16, 2, struct.pack(">3H", 257, 100 * 257, 65535)), (1, 100, 255)),
         (palette(), (10, 20, 30)),
         (palette(transparency=1), (10, 20, 30, 0)),
         (palette(transparency=b"\xff\x40"), (10, 20, 30, 64)),
@@ -126,10 +131,10 @@ def test_what_is_no_picture_is_refused(source, reason):
 
 def test_a_huge_picture_is_refused_from_its_header():
     with pytest.raises(TooLargeError):
-        read(saved(Image.new("1", (9000, 9000)))[:100])
+        read(saved(Image.new("1", (13000, 12400)))[:100])
 
 
-@pytest.mark.parametrize("format", ["png", "jpeg", "webp"])
+@pytest.mark.parametrize("format", ["png", "jpeg", "webp", "tiff"])
 def test_damage_gives_a_picture_or_a_clear_error(format):
     chance, whole, refused = random.Random(0), saved(noise(32, 32), format), 0
     for _ in range(200):
@@ -143,20 +148,23 @@ def test_damage_gives_a_picture_or_a_clear_error(format):
     assert refused
 
 
-def test_texts_are_replaced_and_pixels_kept():
-    image = opened(with_text(with_text(saved(noise()), {"old": "1"}), {"new": "2"}))
-    assert image.info == {"new": "2"} and pixels(image) == pixels(noise())
+@pytest.mark.parametrize("bits", [1, 2, 4, 8, 16])
+def test_a_grey_mask_with_a_transparent_level_is_the_same_as_in_rgba(bits):
+    clear, other = (1, 0) if bits == 1 else (2, 3)
+    levels = [clear] * 3 + [other] * 5
+    row = int("".join(f"{level:0{bits}b}" for level in levels), 2).to_bytes(bits, "big")
+    mask = read_mask(png_row(8, bits, 0, row, b"tRNS" + struct.pack(">H", clear)), pytest.fail)
+    assert mask.tolist() == [[255] * 3 + [0] * 5]
 
 
 def test_a_masked_edit_takes_another_size_and_keeps_its_shape():
-    def decoded(width, height, warn=pytest.fail):
+    def inputs(width, height, warn=pytest.fail):
         mask = soft_mask((96, 64), (0, 0, 32, 32))
-        return decode_pictures(Request(prompt="x", width=width, height=height, images=(noise(),), mask=mask), warn)
+        return read_inputs(Request(prompt="x", width=width, height=height, images=(noise(),), mask=mask), warn)
 
-    larger = decoded(192, 128)
-    assert larger.images[0].size == larger.mask.size == (192, 128)
-    assert [larger.mask.getpixel((x, 40))[3] for x in (63, 64)] == [0, 255]
-    assert decoded(128, 128, (warnings := []).append).images[0].size == (96, 64) and "not 128x128" in warnings[0]
+    larger = inputs(192, 128)
+    assert larger.photo.size == (192, 128) and larger.mask[40, 63:65].tolist() == [255, 0]
+    assert inputs(128, 128, (warnings := []).append).photo.size == (96, 64) and "not 128x128" in warnings[0]
 
 
 def changed_profile(gamma, red=(0.4361, 0.2225, 0.0139)):
@@ -190,14 +198,14 @@ def test_other_formats_are_read(format):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_png_with_3_mb_of_xmp_is_read(packed):
-    (info := PngInfo()).add_itxt("XML:com.adobe.xmp", "<x>" + " " * 3_000_000, zip=packed)
+    (info := PngInfo()).add_itxt("XML:com.adobe.xmp", "<x>" + " " * 3_000_000 + "</x>", zip=packed)
     assert pixels(read(saved(noise(), pnginfo=info))) == pixels(noise())
 
 
 def test_a_thread_of_a_picture_is_refused_from_its_header():
-    header = struct.pack(">4sIIBBBBB", b"IHDR", 1, 20_000_000, 1, 0, 0, 0, 0)
+    header = struct.pack(">4sIIBBBBB", b"IHDR", 1, 900_000, 1, 0, 0, 0, 0)
     png = saved(Image.new("1", (1, 1)))
-    with pytest.raises(TooLargeError, match="1x20000000, and a side is at most"):
+    with pytest.raises(TooLargeError, match="1x900000, and a side is at most"):
         read(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
 
 
@@ -208,19 +216,17 @@ def test_each_way_of_saving_a_mask_means_the_same_corner(form):
     mask = grey.convert({"opaque alpha": "RGBA", "faint grey": "L", "faint alpha": "RGB"}.get(form, form))
     if form == "faint alpha":
         mask.putalpha(ImageOps.invert(grey))
-    crop = _Inputs.of(Request(prompt="x", images=(noise(640, 640),), mask=saved(mask))).crop
-    assert crop.size == (168, 168) and crop.mask.sum() == 1600
-
-
-def test_a_size_that_follows_a_picture_is_refused_in_its_own_words():
-    with pytest.raises(KilnError, match=r"follows the picture.*24 MP \(25.2 million pixels\). Give a smaller size"):
-        Request(width=0, height=0).size((6000, 5000))
+    found = read_mask(saved(mask), pytest.fail)
+    assert (found[:40, :40] == 255).all() and found.count_nonzero() == 1600
 
 
 @pytest.mark.parametrize(
     ("prompt", "remedy"),
     [
-        *((text, "no weights") for text in ("(red hat:1.4)", "a ((cat):2)", "(blur:.5)", "(red hat: 1.2)", "(4k:-1)")),
+        *(
+            (text, "prompt_weights")
+            for text in ("(red hat:1.4)", "a ((cat):2)", "(blur:.5)", "(red hat: 1.2)", "(4k:-1)")
+        ),
         ("<lora:x:1>", "LoRA node"),
         ("Embedding:easy_negative", "no embeddings"),
         *((text, "write <Picture 1>") for text in ("<picture 1>", "<Image 1>", "<image_2>", "<Picture1>")),
