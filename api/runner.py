@@ -1,22 +1,38 @@
 """Opened models and an executor: what the class, `generate` and `serve` work with."""
 
 import functools
+import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..engine.devices import find_device
 from ..engine.progress import Progress
-from ..errors import KilnError
+from ..errors import KilnError, unwrap
 from ..loaders.comfyui import locate
+from ..memory.encoding_cache import remove_old_encodings
 from ..pipeline.job import Job, Result
 from ..pipeline.request import Request
 from .models import Models
 
+if TYPE_CHECKING:  # it imports diffusers, which is checked when the models are opened
+    from ..loaders.handles import Handles
+    from ..pipeline.planning import Made, Plan
+
+PHOTO_BYTES = 500 * 10**6  # that a list reads ahead
 Asked = Request | tuple[Models, Request]  # with other LoRAs than the runner's own
 
 
+def _open(models: Models) -> tuple["Handles", Models]:
+    """The models' handles, and the same models by the names that a record gives."""
+    return models.open(locate), models.by_name(locate)
+
+
 class Runner:
+    """Turns requests into pictures, in this process or on a cluster."""
+
     def __init__(
         self,
         models: Models,
@@ -33,13 +49,44 @@ class Runner:
         if not clustered and cluster_mode != "auto":
             raise KilnError(f"cluster_mode is {cluster_mode!r}, but there is no cluster. Give workers or cluster too.")
         found = find_device(device)
-        self.opened = functools.lru_cache(8)(lambda chosen: (chosen.open(locate), chosen.by_name(locate)))
+        remove_old_encodings()
+        self.opened = functools.lru_cache(8)(_open)
         self.handles, self.models = self.opened(models)
         # Opening the models has checked the libraries that these import.
         from ..cluster.executor import ClusterExecutor
         from ..pipeline.executor import LocalExecutor
 
         self.executor = ClusterExecutor(workers, cluster, cluster_mode) if clustered else LocalExecutor(found)
+
+    def check(self, requests: Iterable[Asked], progress: Progress) -> None:
+        """Raises the first error that any of them would meet before a weight is read."""
+        for plan in self._plans(requests):
+            self.executor.check(unwrap(plan).jobs, progress)
+
+    def make(self, requests: Iterable[Asked], progress: Progress) -> Iterator["Made | KilnError"]:
+        """For each in turn its pictures, or the error that it alone suffered."""
+        plans = self._plans(requests)
+        for first in plans:
+            waiting: deque[Plan | KilnError] = deque()
+            outcomes = self.executor.run_each(_jobs(itertools.chain([first], plans), waiting), progress)
+            del first  # it may hold a large photo
+            for outcome in outcomes:
+                yield _joined(waiting.popleft(), outcome, outcomes)
+
+    def _plans(self, requests: Iterable[Asked]) -> Iterator["Plan | KilnError"]:
+        from ..pipeline.planning import Planner
+
+        planner = Planner()
+        for asked in requests:
+            try:
+                if isinstance(asked, Request):
+                    yield planner.plan(self.handles, asked)
+                else:
+                    models, request = asked
+                    handles, _ = self.opened(models)
+                    yield planner.plan(handles, request)
+            except KilnError as error:
+                yield error.with_traceback(None)
 
     def plan(self, requests: Iterable[Asked]) -> Iterator[Job | KilnError]:
         from ..pipeline.planning import Planner
@@ -59,3 +106,28 @@ class Runner:
 
     def close(self) -> None:
         self.executor.close()
+
+
+def _jobs(plans: Iterator["Plan | KilnError"], taken: deque["Plan | KilnError"]) -> Iterator[Job | KilnError]:
+    """The plans' jobs, until the photos of the plans in `taken` fill their share of memory.
+
+    The executor looks ahead by the size of its jobs, and a small cut-out may come from a very large photo.
+    """
+    for plan in plans:
+        taken.append(plan)
+        yield from [plan] if isinstance(plan, KilnError) else plan.jobs
+        if sum(each.photo_bytes for each in taken if not isinstance(each, KilnError)) > PHOTO_BYTES:
+            return
+
+
+def _joined(
+    plan: "Plan | KilnError", first: Result | KilnError, later: Iterator[Result | KilnError]
+) -> "Made | KilnError":
+    """Takes as many more outcomes from `later` as the plan has jobs."""
+    if isinstance(plan, KilnError):
+        return plan
+    outcomes = [first, *itertools.islice(later, len(plan.jobs) - 1)]
+    try:
+        return plan.join([unwrap(outcome) for outcome in outcomes])
+    except KilnError as error:
+        return error.with_traceback(None)
