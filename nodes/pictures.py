@@ -1,34 +1,30 @@
 """Pictures to files that say how they were made."""
 
-import json
 import os
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from comfy_api.latest import io
-from PIL import Image
 
 from .. import files
 from ..api.lists.names import safe
+from ..engine.pictures.references import to_bytes
+from ..engine.size import Size
 from ..errors import KilnError
+from ..pipeline import record as records
 from ..pipeline.pictures import outputs
+from ..pipeline.pictures.photo import Photo
+from ..pipeline.record import Record
 from .host import folders
 from .host.node import Node, watch
+from .host.progress import NodeProgress
+from .photo import PhotoType
 from .sockets import CATEGORY, provenance_of
 
-
-def _encoded(pictures: torch.Tensor, format: str, quality: int, texts: list[dict[str, str]]) -> list[bytes]:
-    def encode(picture: torch.Tensor, own: dict[str, str]) -> bytes:
-        image = Image.fromarray(
-            picture.cpu().float().mul(255).clamp_(0, 255).byte().squeeze(-1).numpy()
-        )  # as core rounds
-        return outputs.encode(image, format, quality, own)
-
-    if format == "jpeg" and pictures.shape[-1] in (2, 4):
-        raise KilnError("The pictures have alpha, which a JPEG cannot hold. Choose png or webp.")
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return list(pool.map(encode, pictures, texts))
+# A batch is encoded on several threads, as long as that holds no more pixels than this at once.
+THREADS = min(8, os.cpu_count() or 1)
+PIXELS_AT_ONCE = 100_000_000
 
 
 class H3KilnSave(Node):
@@ -39,20 +35,20 @@ class H3KilnSave(Node):
             node_id="H3KilnSave",
             display_name="H3 Kiln Save Image",
             category=CATEGORY,
-            description="Saves faster than core's node, and writes each picture's own seed and settings into it.",
+            description="Saves faster than ComfyUI's own node, and writes each picture's seed and settings into it.",
             inputs=[
                 io.Image.Input("images", tooltip="From the Sampler or Stitch. Others are saved with the graph alone."),
                 io.String.Input(
                     "filename_prefix",
                     default="h3-kiln",
-                    tooltip="Under the output folder. %date:yyyy-MM-dd% is filled in.",
+                    tooltip="Under the output folder. %date:yyyy-MM-dd% and %seed% are filled in.",
                 ),
                 io.Combo.Input(
                     "format",
                     list(outputs.FORMATS),
                     default="png",
                     optional=True,
-                    tooltip="png is exact. ComfyUI opens the graph of a png or a webp.",
+                    tooltip="png and tiff are exact, and hold 16 bits. ComfyUI opens the graph of a png or a webp.",
                 ),
                 io.Int.Input(
                     "quality",
@@ -64,6 +60,12 @@ class H3KilnSave(Node):
                     tooltip="Of a jpeg or a webp.",
                 ),
                 io.String.Input("name", default="", optional=True, force_input=True, tooltip=name),
+                PhotoType.Input(
+                    "photo",
+                    optional=True,
+                    tooltip="From Load Photo. The picture is written in that file's depth and profile, with its alpha "
+                    "and credits, and a pixel that has not changed keeps its bits.",
+                ),
             ],
             hidden=[io.Hidden.prompt, io.Hidden.extra_pnginfo],
             is_output_node=True,
@@ -77,21 +79,54 @@ class H3KilnSave(Node):
         format: str = "png",
         quality: int = outputs.QUALITY,
         name: str = "",
+        photo: Photo | None = None,
     ) -> io.NodeOutput:
-        folder, stem, counter, subfolder = folders.output_place(filename_prefix, images.shape[2], images.shape[1])
-        records, graph = provenance_of(images), {"prompt": cls.hidden.prompt, **(cls.hidden.extra_pnginfo or {})}
-        labels = [
-            graph | ({outputs.RECORD: record} if record else {}) if folders.saves_metadata() else {}
-            for record in records
-        ]
-        texts = [{key: json.dumps(value) for key, value in each.items()} for each in labels]
-        shown: list[dict[str, Any]] = []
-        for index, (file, record) in enumerate(zip(_encoded(images, format, quality, texts), records, strict=True)):
-            own = safe(name) or f"{stem.replace('%batch_num%', str(index))}_{counter + index:05}_"
-            path = files.write_new(folder / f"{own}{outputs.FORMATS[format]}", file)
-            shown.append({"filename": path.name, "subfolder": subfolder, "type": "output"})
-            watch().saved.append((file, record))
-        return io.NodeOutput(ui={"images": shown})
+        progress = NodeProgress()
+        own_records = provenance_of(images)
+        images = images[..., None] if images.ndim == 3 else images  # some nodes send grey without a channel axis
+        size = Size.of_pixels(images)
+        if format == "jpeg" and images.shape[-1] in (2, 4):
+            raise KilnError("The pictures have alpha, which a JPEG cannot hold. Choose png or webp.")
+        graph = {"prompt": cls.hidden.prompt, **(cls.hidden.extra_pnginfo or {})}
+        delivery = watch().delivery
+        warnings: list[str] = []  # the pool's threads do not know the running node
+
+        def encode(image: torch.Tensor, record: Record) -> bytes:
+            picture = Photo.of(to_bytes(image))
+            if photo is not None:
+                picture = photo.holding(picture, warnings.append)
+            delivered = delivery.add(picture, record) if delivery else None
+            if not folders.saves_metadata():
+                return outputs.write(picture, format, quality, {}, warnings.append)
+            return delivered or outputs.write(picture, format, quality, records.texts(record, graph), warnings.append)
+
+        # Before the work, so that a bad prefix is refused at once.
+        paths = _paths(filename_prefix, safe(name), size, own_records)
+        threads = 1 if delivery else min(THREADS, max(1, PIXELS_AT_ONCE // size.area))  # a reply keeps its order
+        shown = []
+        with ThreadPoolExecutor(threads) as pool:
+            for (place, stem), file in zip(paths, pool.map(encode, images, own_records), strict=True):
+                path = files.write_new(place.folder / f"{stem}{outputs.FORMATS[format]}", file)
+                shown.append({"filename": path.name, "subfolder": place.subfolder, "type": "output"})
+        for warning in dict.fromkeys(warnings):
+            progress.warn(warning)
+        return io.NodeOutput(ui=progress.ui() | {"images": shown})
+
+
+def _paths(prefix: str, name: str, size: Size, batch: list[Record]) -> list[tuple[folders.Place, str]]:
+    """For each picture its folder, and its name without the ending."""
+    paths = []
+    counts: Counter[str] = Counter()
+    places: dict[str, folders.Place] = {}
+    for index, record in enumerate(batch):
+        own = folders.with_seed(prefix, record.get("seed"))
+        if own not in places:
+            places[own] = folders.output_place(own, size, numbered=not name)
+        place = places[own]
+        stem = place.stem.replace("%batch_num%", str(index))
+        paths.append((place, name or f"{stem}_{place.counter + counts[own]:05}_"))
+        counts[own] += 1
+    return paths
 
 
 NODES = [H3KilnSave]
