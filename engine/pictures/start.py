@@ -77,6 +77,7 @@ class Start:
         rows, columns = box.index
         return Start(self.pixels[:, rows, columns].clone(), mask=self.mask[:, rows, columns].clone())
 
+    @torch.inference_mode()  # in which the pixels were decoded
     def restore(self, pixels: Tensor, changed: bool) -> None:
         """Gives what was not to change its own pixels again, in the decoded `pixels`, [batch, height, width, 3].
 
