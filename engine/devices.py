@@ -12,8 +12,15 @@ from ..errors import KilnError, NotFiniteError
 from .progress import Progress
 
 
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def find_device(name: str | torch.device | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+    """The named device, checked, or the best that there is."""
+    name = name or _best_device()
     try:
         if torch.device(name).type not in ("cuda", "mps", "cpu"):
             raise RuntimeError("it is not supported")
@@ -24,21 +31,20 @@ def find_device(name: str | torch.device | None) -> torch.device:
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager:
-    """Extensions such as comfy-kitchen launch on the thread's current GPU, wherever their tensors are."""
+    """Makes a GPU the current one. Extensions such as comfy-kitchen launch there, wherever their tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _torch_attention() -> Iterator[None]:
-    """Some node packs replace torch's attention function. This thread gets torch's own, and other threads theirs."""
-    theirs, own, thread = (
-        F.scaled_dot_product_attention,
-        torch._C._nn.scaled_dot_product_attention,
-        threading.get_ident(),
-    )
+    """Gives this thread torch's own attention function, which some node packs replace. Other threads keep theirs."""
+    theirs = F.scaled_dot_product_attention
+    own = torch._C._nn.scaled_dot_product_attention
+    thread = threading.get_ident()
 
     def by_thread(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return (own if threading.get_ident() == thread else theirs)(*args, **kwargs)
+        attend = own if threading.get_ident() == thread else theirs
+        return attend(*args, **kwargs)
 
     if theirs is not own:
         F.scaled_dot_product_attention = by_thread
@@ -57,7 +63,7 @@ def running_on(device: torch.device) -> Iterator[None]:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """Only torch's allocator has an error class for it. The driver, cuBLAS, cuDNN and MPS say so in words."""
+    """Whether an allocation failed. Only torch's allocator has a class for that; the others say so in words."""
     words = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(word in str(error) for word in words)
@@ -82,19 +88,26 @@ class Pacer:
         self._next.append(action)
 
     def mark(self) -> None:
+        """Ends a block: waits for the one before it, and runs the actions that waited for that one."""
         if self._device.type != "cuda":
             self.finish()
             return
-        before, self._event = self._event, torch.cuda.current_stream(self._device).record_event()
+        before = self._event
+        self._event = torch.cuda.current_stream(self._device).record_event()
         if before is not None:
             before.synchronize()
-        ready, self._waiting, self._next = self._waiting, self._next, []
+        ready = self._waiting
+        self._waiting = self._next
+        self._next = []
         for action in ready:
             action()
 
     def finish(self) -> None:
+        """Waits for the device, and runs all the actions that are left."""
         synchronize(self._device)
-        ready, self._waiting, self._next = self._waiting + self._next, [], []
+        ready = self._waiting + self._next
+        self._waiting = []
+        self._next = []
         for action in ready:
             action()
 
@@ -103,7 +116,11 @@ class Ticker:
     """Counts a stage's blocks or tiles. At each it paces the device and reports, which lets a Cancel through."""
 
     def __init__(self, stage: str, total: int, device: torch.device, progress: Progress) -> None:
-        self.pacer, self._stage, self._total, self._progress, self._done = Pacer(device), stage, total, progress, 0
+        self.pacer = Pacer(device)
+        self._stage = stage
+        self._total = total
+        self._progress = progress
+        self._done = 0
 
     def __call__(self, count: int = 1) -> None:
         self._done += count

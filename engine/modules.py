@@ -3,11 +3,13 @@
 import collections
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from .weights import Tensors
+
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 class Call(torch.nn.Module):
@@ -21,7 +23,7 @@ class Call(torch.nn.Module):
         return self.function(*args, **kwargs)
 
 
-def shallow_copy(module: torch.nn.Module) -> torch.nn.Module:
+def shallow_copy(module: Module) -> Module:
     """A copy with its own submodules, parameter slots and hooks, in a tenth of the time that deepcopy takes."""
     other = copy.copy(module)
     for name, value in vars(module).items():
@@ -32,7 +34,7 @@ def shallow_copy(module: torch.nn.Module) -> torch.nn.Module:
     return other
 
 
-def fill(module: torch.nn.Module, tensors: Tensors, replace: Mapping[str, torch.nn.Module] | None = None) -> Any:
+def fill(module: Module, tensors: Tensors, replace: Mapping[str, torch.nn.Module] | None = None) -> Module:
     """Give a module built on the meta device its tensors, without copying them, and swap in the named submodules."""
     for name, submodule in (replace or {}).items():
         module.set_submodule(name, submodule)

@@ -1,41 +1,39 @@
-"""torch.compile's kernels, kept in the cache folder. Its own cache is under /tmp, which a restart empties."""
+"""Keeping compiled kernels in the cache folder. torch's own folder is under /tmp, which a restart empties."""
 
-import functools
-import sys
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
-from .. import files, libraries, settings
+from .. import settings
 from ..engine.progress import log
-from ..loaders.component import digest
 
-_saved = {"bytes": 0}
-
-
-def _path() -> Path:
-    about = digest(settings.VERSION, sys.version, *map(libraries.version, ("torch", "triton")))
-    return settings.cache_dir() / "kernels" / f"compiled-{about}.bin"
+FOLDERS = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
 
 
-@functools.cache
-def load() -> None:
-    """Before the first kernel is compiled."""
+def folder() -> Path:
+    return settings.cache_dir().absolute() / "kernels"
+
+
+@contextlib.contextmanager
+def in_use() -> Iterator[None]:
+    """Points torch's compiler and Triton at the folder for the block. Other node packs keep their own afterwards."""
     try:
-        if _path().exists():
-            torch.compiler.load_cache_artifacts(data := _path().read_bytes())
-            _saved["bytes"] = len(data)
-    except Exception as error:  # a damaged entry can raise anything
-        log.warning("H3 Kiln: %s cannot be used (%s), so the kernels are compiled again.", _path(), error)
-
-
-def save() -> None:
-    """All that this process has compiled or used, once that is more than the file holds."""
-    data, _ = torch.compiler.save_cache_artifacts() or (b"", None)
-    if len(data) > _saved["bytes"]:
-        _saved["bytes"] = len(data)
-        try:
-            _path().parent.mkdir(parents=True, exist_ok=True)
-            files.write_bytes(_path(), data)
-        except OSError as error:
-            log.info("H3 Kiln: the compiled kernels cannot be saved: %s", error)
+        folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder()).close()
+    except OSError as error:
+        log.info("H3 Kiln: compiled kernels cannot be kept in %s: %s", folder(), error)
+        ours = {}
+    else:
+        ours = {variable: str(folder() / name) for variable, name in FOLDERS.items()}
+    theirs = {variable: os.environ.get(variable) for variable in ours}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for variable, value in theirs.items():
+            if value is None:
+                os.environ.pop(variable, None)
+            else:
+                os.environ[variable] = value

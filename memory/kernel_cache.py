@@ -1,42 +1,50 @@
-"""Choosing kernels once for each device and model, and remembering the choice on disk."""
+"""Choosing kernels: for each slot, the first candidate that passes its check. A process checks each choice once."""
 
 import contextlib
-import functools
-import hashlib
-import importlib.metadata
-import json
-import os
-import platform
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from .. import files, settings
+from .. import settings
 from ..engine.devices import out_of_memory
 from ..engine.formats import FORMATS
+from ..engine.kernels import table, trial
 from ..engine.kernels.kernel_set import CHOICES, KernelSet
-from ..engine.kernels.trial import Trial, Verdict
+from ..engine.kernels.table import PLAIN, Target
+from ..engine.kernels.vae_ops import DecoderShape
 from ..engine.progress import Progress, log
 from ..engine.weights import TransformerConfig
 from ..errors import KilnError, NoRoomAtAllError, SettingError
-from . import budget, compiled_cache
-from .weight_cache import CACHE
+from . import budget, compiled_cache, kernel_settings, stages
+from .kernel_settings import device_name, versions  # noqa: F401
 
+STAGE = "checking kernels"
 SETTING = "H3_KILN_KERNELS"
-VERSION = 3  # of the saved choices; raise it when a kernel or a probe changes
-LIBRARIES = ("torch", "triton", "triton-windows", "comfy-kitchen")
-NEEDS = {"int8": "comfy-kitchen 0.2.44 or later", "sage": "the sageattention package"}
-NEEDS["sol"] = NEEDS["int8"]
-
+NEEDS = {
+    "int8": "a comfy-kitchen that has it, such as 0.2.41",
+    "sol": "a comfy-kitchen that has it, such as 0.2.41",
+    "sage": "the sageattention package",
+}
 NO_COMPILER = (
-    "The fused kernels could not be compiled, which makes sampling slower, and fp8 slower than bf16: {}. They need "
-    "Triton, a C compiler and Python's headers (on Ubuntu: apt install build-essential python3-dev). They are tried "
-    "again at the next start."
+    "Compiling needs Triton, a C compiler and Python's headers (on Ubuntu: apt install build-essential python3-dev). "
+    "Without it sampling is slower, and fp8 is slower than bf16."
 )
 
-_chosen: dict[tuple[object, ...], KernelSet] = {}
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a check made of one candidate."""
+
+    slot: str
+    name: str
+    fault: str | None
+    in_use: bool
+
+
+_chosen: dict[object, KernelSet] = {}
 
 
 def choose_kernels(
@@ -46,128 +54,152 @@ def choose_kernels(
     attention: str,
     progress: Progress,
     forced: Mapping[str, str] | None = None,
-    before_trial: Callable[[], None] = lambda: None,
+    before_trial: Callable[[], None] | None = None,
     lora: bool = False,
+    vae: Mapping[str, Any] | None = None,
 ) -> KernelSet:
-    """Without `config`, only the VAE's kernels are chosen. `forced`, from `describe`, overrides the setting."""
-    given = {name: value for name, value in (forced or {}).items() if name in CHOICES}
+    """The checked kernels for a transformer of that `config`, and for decoding with the VAE whose config is `vae`.
+
+    Without `config`, `precision` is that of single linear layers. `forced`, from `describe`, overrides the settings.
+    """
+    target = Target(device, config, precision, lora, DecoderShape.of(vae) if vae else None)
+    given = {slot: name for slot, name in (forced or {}).items() if slot in CHOICES}
     wanted = settings.forced_kernels(CHOICES) | given
-    key = (device, config, precision, attention, lora, tuple(sorted(wanted.items())))
-    with CACHE.lock:
-        for last_try in (False, True):
-            if key in _chosen:
+    tuned = kernel_settings.tuned(target)
+    key = (target, attention, frozenset(wanted.items()), frozenset(tuned.items()))
+    if key not in _chosen or not trial.graphs_are_loaded(target, _chosen[key]):
+        with checks(target, progress) as checker:
+            _chosen[key] = checker.choose(attention, wanted, tuned)
+    return _chosen[key]
+
+
+def survey(device: torch.device, config: TransformerConfig, precision: str, progress: Progress) -> list[Verdict]:
+    """Checks every candidate that the device is offered, and not only those that would be used."""
+    kernels = choose_kernels(device, config, precision, "exact", progress)
+    target = Target(device, config, precision)
+    verdicts = []
+    with checks(target, progress) as checker:
+        for slot in target.slots:
+            for name in table.offered(slot, target, kernels)[:-1]:
+                fault = checker.fault(slot, kernels.using(slot, name))
+                verdicts.append(Verdict(slot, name, fault, in_use=getattr(kernels, slot) == name))
+    return verdicts
+
+
+@contextlib.contextmanager
+def checks(target: Target, progress: Progress) -> Iterator["Checker"]:
+    """Makes room on the device for checking kernels, and keeps whatever is compiled in the block."""
+    with stages.room_for_work(_probe_bytes(target), target.device), compiled_cache.in_use():
+        yield Checker(target, progress)
+
+
+def _probe_bytes(target: Target) -> int:
+    """A block's weights, its activations and the results that are compared, roughly."""
+    if target.device.type != "cuda":
+        return 0
+    shapes = target.transformer.matrix_shapes if target.transformer else []
+    return 5 * 10**8 + 6 * max(map(math.prod, shapes), default=0)
+
+
+class Checker:
+    """Checks candidates for one target."""
+
+    def __init__(self, target: Target, progress: Progress) -> None:
+        self._target = target
+        self._progress = progress
+
+    def choose(self, attention: str, forced: Mapping[str, str], tuned: Mapping[str, str]) -> KernelSet:
+        """A forced kernel must pass. A tuned one goes before the table's."""
+        kernels = self._target.unchosen
+        for slot in self._target.slots:
+            if slot in forced:
+                kernels = self._force(slot, forced[slot], kernels)
+            else:
+                kernels = self._first_fit(slot, tuned.get(slot), kernels)
+        kernels = kernels.using("attention", attention)
+        if attention != "exact" and (fault := self._check("attention", kernels)):
+            raise KilnError(
+                f"attention={attention} cannot run on {self._target.device}: {fault}. "
+                f"It needs a CUDA GPU and {NEEDS[attention]}. Set attention to exact."
+            )
+        return kernels
+
+    def fault(self, slot: str, candidate: KernelSet) -> str | None:
+        """Why `candidate`'s kernel for that slot cannot be used, or None. One that once crashed is not run again."""
+        label = kernel_settings.crash_label(self._target, slot, getattr(candidate, slot))
+        if crash := kernel_settings.crashes(self._target.device).get(label):
+            return f"it once crashed the device ({crash}), and is left out until `h3-kiln tune --reset`"
+        return self._check(slot, candidate)
+
+    def _force(self, slot: str, name: str, kernels: KernelSet) -> KernelSet:
+        precision = self._target.precision
+        candidate = kernels.using(slot, name)
+        if slot == "matmul" and name not in (*FORMATS[precision].matmuls, PLAIN[slot]):
+            fault: str | None = f"there is none for {precision}"
+        else:
+            fault = self._check(slot, candidate)
+        if fault:
+            raise SettingError(
+                f"{slot}={name} is forced, but on {self._target.device} {fault}. Take it out of {SETTING}."
+            )
+        return candidate
+
+    def _first_fit(self, slot: str, tuned: str | None, kernels: KernelSet) -> KernelSet:
+        names = table.preferred(slot, self._target, kernels)
+        if tuned is not None and tuned in table.offered(slot, self._target, kernels):
+            names = [tuned, *(name for name in names if name != tuned)]
+        elif tuned not in (None, PLAIN[slot]) and (slot != "tiling" or kernels.epilogue == "triton"):
+            kernels = self._noting(kernels, f"{slot}={tuned} was tuned, but is no longer offered. Run `h3-kiln tune`.")
+        for name in names:  # the plain one is among them, and always fits
+            fault = self.fault(slot, kernels.using(slot, name))
+            if fault is None:
                 break
-            before_trial()
-            if device.type == "cuda":
-                compiled_cache.load()
+            advice = f" {NO_COMPILER}" if name == "compiled" else ""
+            note = f"The kernel {slot}={name} is not used on {self._target.device}: {fault}.{advice}"
+            kernels = self._noting(kernels, note)
+        return kernels.using(slot, name)
+
+    def _noting(self, kernels: KernelSet, note: str) -> KernelSet:
+        log.info("H3 Kiln: %s", note)
+        return replace(kernels, notes=(*kernels.notes, note))
+
+    def _check(self, slot: str, candidate: KernelSet) -> str | None:
+        """Runs the probes, and once more with memory freed if there was no room."""
+        target = self._target
+        name = getattr(candidate, slot)
+        if name == PLAIN.get(slot):
+            return None
+        if target.device.type == "cuda":  # if the process dies or hangs here, the log names the cause
+            log.info("H3 Kiln: checking the kernel %s=%s", slot, name)
+        done = [*target.slots, "attention"].index(slot)
+
+        def tick() -> None:
+            self._progress.update(STAGE, done, len(target.slots))
+
+        for _ in range(2):
             try:
-                _chosen[key] = _choose(Trial(device, config, precision, progress, lora), attention, wanted)
-                continue
+                return trial.find_fault(target, slot, candidate, tick)
+            except trial.DeviceLostError as error:
+                raise self._crashed(slot, name, str(error)) from error
             except Exception as error:
                 if not out_of_memory(error):
                     raise
-            if last_try:
-                raise NoRoomAtAllError(
-                    f"{device} has no room to check the kernels, which takes about 1 GB. "
-                    "Unload other models, or set kernels to reference."
-                )
-            budget.release_unused(device, collect=True)
-            budget.reclaim_page_cache(2 * 10**9, device)
-        return _chosen[key]
-
-
-@functools.cache
-def versions() -> dict[str, str]:
-    found = {}
-    for name in LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found | {"torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "{} (sm_{}{})".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
-        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    if device.type != "cpu":
-        return f"{device.type} on {name}"
-    # A cloud's processors share one name, and differ in the instructions that decide these choices.
-    extras = [
-        extra for extra in ("amx_tile", "avx512_bf16", "vnni") if getattr(torch.cpu, f"_is_{extra}_supported", bool)()
-    ]
-    if limit := os.environ.get("ONEDNN_MAX_CPU_ISA"):
-        extras = [f"oneDNN held to {limit}"]
-    return f"{name} ({', '.join([torch.backends.cpu.get_cpu_capability(), *extras])})"
-
-
-def _choose(trial: Trial, attention: str, forced: Mapping[str, str]) -> KernelSet:
-    kernels = trial.plain
-    for slot in trial.slots:
-        kernels = _force(trial, slot, kernels, forced[slot]) if slot in forced else _pick(trial, slot, kernels)
-    if attention != "exact" and (
-        fault := trial.contest("attention", kernels, [attention], False).faults.get(attention)
-    ):
-        raise KilnError(
-            f"attention={attention} cannot run on {trial.device}: {fault}. "
-            f"It needs a CUDA GPU and {NEEDS[attention]}. Set attention to exact."
+            budget.release_unused(target.device, collect=True)
+            budget.reclaim_page_cache(_probe_bytes(target), target.device)
+        raise NoRoomAtAllError(
+            f"{target.device} has no room to check the kernels, which takes about 1.5 GB. "
+            "Unload other models, or set kernels to reference."
         )
-    return replace(kernels, attention=attention)
 
-
-def _force(trial: Trial, slot: str, kernels: KernelSet, name: str) -> KernelSet:
-    fault = None
-    if slot == "matmul" and name not in (*FORMATS[trial.precision].matmuls, "decoded"):
-        fault = f"there is none for {trial.precision}"
-    elif name != trial.candidates(slot, kernels)[-1]:
-        fault = trial.contest(slot, kernels, [name], timed=False).faults.get(name)
-    if fault:
-        raise SettingError(f"{slot}={name} is forced, but on {trial.device} {fault}. Take it out of {SETTING}.")
-    return kernels.using(slot, name)
-
-
-def _record_path(trial: Trial, slot: str, kernels: KernelSet) -> tuple[Path, dict[str, object]]:
-    about: dict[str, object] = {"version": VERSION, "device": device_name(trial.device), **versions(), "slot": slot}
-    if trial.config is not None and slot not in ("dense", "vae"):
-        about |= {"head": trial.config.attention_head_dim, "small": trial.small}
-        if slot != "sdpa":
-            about |= {"shapes": trial.config.matrix_shapes, "precision": trial.precision, "lora": trial.lora}
-            about |= kernels.describe()
-    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:16]
-    return settings.cache_dir() / "kernels" / f"{slot}-{digest}.json", about
-
-
-def _recall(path: Path, names: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The saved choice, and the candidates that raised an error when it was made."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        record = json.loads(path.read_bytes())
-        if record["choice"] in names:
-            return record["choice"], [name for name in names if name in record["raised"]]
-    return None, []
-
-
-def _pick(trial: Trial, slot: str, kernels: KernelSet) -> KernelSet:
-    names = trial.candidates(slot, kernels)
-    if len(names) == 1:
-        return kernels.using(slot, names[0])
-    path, about = _record_path(trial, slot, kernels)
-    choice, raised = _recall(path, names)
-    # An error's cause may have passed, so those candidates run again in each process. So does a choice that needs a
-    # compiler or an extension: either may have gone, and a compiled kernel takes its tiling from its first length.
-    fragile = choice in ("compiled", "kitchen", "triton") or (slot == "matmul" and kernels.pointwise == "compiled")
-    again = [*raised, *([choice] if choice and fragile else [])]
-    verdict = trial.contest(slot, kernels, again, timed=False) if again else Verdict()
-    if choice is None or verdict.faults.keys() != set(raised):
-        verdict = trial.contest(slot, kernels, names, timed=not trial.small or slot == "dense")
-        choice = next((name for name in names if name not in verdict.faults), names[-1])
-        for name in names[: names.index(choice)]:
-            log.info("H3 Kiln: %s=%s is set aside on %s: %s.", slot, name, trial.device, verdict.faults[name])
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            files.write_bytes(path, json.dumps({"choice": choice, "for": about, **vars(verdict)}, indent=1).encode())
-        except OSError as error:
-            log.info("H3 Kiln: the kernel choices cannot be saved, so the next start measures again: %s", error)
-    if "compiled" in verdict.raised:
-        kernels = replace(kernels, notes=(NO_COMPILER.format(verdict.faults["compiled"]),))
-    return kernels.using(slot, choice)
+    def _crashed(self, slot: str, name: str, fault: str) -> KilnError:
+        """Remembers the candidate, and gives the error for the user."""
+        label = kernel_settings.crash_label(self._target, slot, name)
+        if slot == "attention":
+            remedy = "Restart, and set attention to exact."
+        else:
+            try:
+                kernel_settings.keep_crash(self._target.device, label, fault)
+                remedy = f"Restart: from then on it is left out, unless {SETTING} names it."
+            except OSError as error:
+                remedy = f"That cannot be saved ({error}), so restart with {SETTING}={slot}={PLAIN[slot]}."
+        return KilnError(f"The kernel {label} crashed {self._target.device}: {fault}. {remedy}")

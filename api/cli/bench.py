@@ -1,13 +1,19 @@
 """`h3-kiln bench`: checks the kernels and times the transformer's blocks, on random weights of the real shapes."""
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import options
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..diagnostics.benchmark import CaseReport, Report
 
 # Text rows, then the picture's and each reference's side in rows of 32 pixels.
 CASES = {"1mp": (200, 32), "4mp": (200, 64), "16mp": (200, 128), "edit": (1226, 64, 64), "quick": (40, 16)}
@@ -45,34 +51,40 @@ def _table(rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-def render(report: dict[str, Any]) -> str:
-    libraries = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    checks = [
-        [c["kernel"], f"{c['seconds'] * 1e3:.1f}" if c["seconds"] else "", c["verdict"]] for c in report["checks"]
-    ]
+def _case_table(case: "CaseReport") -> str:
+    bases = [case.results[who].seconds for who in ("stock", "floor bf16", case.floor)]
+    rows = [["", "ms a block", "/ stock", "/ floor bf16", "/ fastest floor", "off stock by"]]
+    for who, result in case.results.items():
+        ratios = [f"{result.seconds / base:.2f}" for base in bases]
+        error = "" if result.error is None else f"{result.error:.1%}"
+        rows.append([who, f"{result.seconds * 1e3:.1f}", *ratios, error])
+    return _table(rows)
+
+
+def render(report: "Report") -> str:
+    """The report as tables, fit to paste into a bug report."""
+    libraries = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    chosen = []
+    for precision, kernels in report.kernels.items():
+        chosen.append(f"{precision}: " + ",".join(f"{slot}={name}" for slot, name in kernels.items()))
     parts = [
-        f"{report['device']}, {report['threads']} CPU threads\n{libraries}",
-        _table([["kernel", "probe ms", "verdict"], *checks]),
-        "\n".join(f"{p}: {','.join(map('='.join, chosen.items()))}" for p, chosen in report["kernels"].items()),
+        f"{report.device}, {report.threads} CPU threads\n{libraries}",
+        _table([["kernel", "verdict"], *([check.kernel, check.verdict] for check in report.checks)]),
+        "\n".join(chosen),
     ]
-    for name, case in report["cases"].items():
-        results = case["results"]
-        bases = results["stock"]["seconds"], results["floor bf16"]["seconds"], results[case["floor"]]["seconds"]
-        rows = [["", "ms a block", "/ stock", "/ floor bf16", "/ fastest floor", "off stock by"]]
-        for who, result in results.items():
-            ratios = [f"{result['seconds'] / base:.2f}" for base in bases]
-            error = "" if result["error"] is None else f"{result['error']:.1%}"
-            rows.append([who, f"{result['seconds'] * 1e3:.1f}", *ratios, error])
-        parts.append(f"{name}: {case['rows']} rows, {report['layers']} of 50 layers\n{_table(rows)}")
-    return "\n\n".join([*parts, *report["notes"]])
+    for name, case in report.cases.items():
+        parts.append(f"{name}: {case.rows} rows, {report.layers} of 50 layers\n{_case_table(case)}")
+    return "\n\n".join([*parts, *report.notes])
 
 
-def _pictures(args: argparse.Namespace, device: Any) -> int:
-    from ...memory.kernel_cache import device_name
+def _pictures(args: argparse.Namespace, device: "torch.device") -> int:
+    from ...memory.kernel_settings import device_name
     from ..diagnostics import pictures
 
     cases = pictures.measure(options.models(args), device, args.picture, args.rounds, _say)
-    stages = list(dict.fromkeys(stage for seconds in reversed(cases.values()) for stage in seconds))
+    stages: list[str] = []
+    for seconds in reversed(cases.values()):  # the edit has the most, in their order
+        stages += [stage for stage in seconds if stage not in stages]
     rows = [[case, *(f"{seconds.get(stage, 0):.2f}" for stage in stages)] for case, seconds in cases.items()]
     print(f"Seconds on {device_name(device)} at {args.picture}\n{_table([['', *stages], *rows])}\n\n{pictures.PEERS}")
     if args.json:
@@ -105,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     report = benchmark.measure(
         device,
         {name: CASES[name] for name in names},
-        list(dict.fromkeys(args.precisions)),
+        [precision for precision in PRECISIONS if precision in args.precisions],
         args.layers,
         args.rounds,
         args.comfyui,
@@ -113,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
     )
     print(render(report))
     if args.json:
-        args.json.write_text(json.dumps(report, indent=1) + "\n")
+        args.json.write_text(json.dumps(dataclasses.asdict(report), indent=1) + "\n")
     else:
-        print("\n" + json.dumps(report))
-    return int(bool(report["wrong"]))
+        print("\n" + json.dumps(dataclasses.asdict(report)))
+    return 1 if report.wrong else 0

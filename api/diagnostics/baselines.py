@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3ImageTransformerBlock
 
-from ...engine.formats.base import FP8
+from ...engine.formats.base import FP8, unit_scale
 from ...engine.kernels.kernel_set import KernelSet
 from ...engine.kernels.probes import RandomTensors
 from ...engine.layout import MODALITIES, Layout
@@ -46,18 +45,22 @@ def _fill(module: torch.nn.Module, tensors: dict[str, Tensor], case: Case, adaln
             layer.forward = functools.partial(case.kernels.linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
 
 
-def _sizes(c: TransformerConfig, time_width: int) -> tuple[Any, ...]:
-    return c.hidden_size, c.num_attention_heads, c.attention_head_dim, c.ffn_dim, time_width, c.norm_eps, c.qk_norm_eps
+def _settings(config: TransformerConfig, time_width: int) -> tuple[float, ...]:
+    """The arguments of diffusers' block and of ComfyUI's, which have one order."""
+    widths = config.hidden_size, config.num_attention_heads, config.attention_head_dim, config.ffn_dim, time_width
+    return *widths, config.norm_eps, config.qk_norm_eps
 
 
 def stock(case: Case, blocks: Sequence[Block]) -> list[Step]:
-    config, layout, width = case.config, case.layout, case.config.hidden_size // 2
+    """diffusers' blocks on those weights."""
+    config, layout = case.config, case.layout
+    width = config.hidden_size // 2
     adaln = case.modulation.new_zeros(6 * MODALITIES * config.hidden_size, width)
     time = adaln.new_ones(case.timesteps, width)
 
     def build(block: Block) -> Step:
         with torch.device("meta"):
-            module = MiniMaxH3ImageTransformerBlock(*_sizes(config, width))
+            module = MiniMaxH3ImageTransformerBlock(*_settings(config, width))
         parts = dict(zip(("attn.to_q", "attn.to_k", "attn.to_v"), block.qkv.dense().chunk(3), strict=True))
         parts |= {"attn.to_out.0": block.out.dense(), "ff.net.0.proj": block.up.dense(), "ff.net.2": block.down.dense()}
         parts |= {"norm1": block.norm1, "norm2": block.norm2, "attn.norm_q": block.norm_q, "attn.norm_k": block.norm_k}
@@ -68,16 +71,21 @@ def stock(case: Case, blocks: Sequence[Block]) -> list[Step]:
 
 
 def gate_first(up: Tensor) -> Tensor:
+    """[value; gate] as [gate; value]."""
     return up.roll(len(up) // 2, dims=0)
 
 
-def find_core(folder: Path | None, device: torch.device) -> ModuleType | str:
-    """ComfyUI's H3 model code, or why there is none."""
+class NoCoreError(Exception):
+    """Why ComfyUI's block cannot be timed."""
+
+
+def find_core(folder: Path | None, device: torch.device) -> ModuleType:
+    """ComfyUI's H3 model code."""
     folder = folder or comfyui_folder()
     if folder is not None and not (folder / "comfy").is_dir():
         raise KilnError(f"{folder} is no ComfyUI. Give the folder that holds its main.py.")
     if folder is None:
-        return "no ComfyUI was found; name its folder with --comfyui"
+        raise NoCoreError("no ComfyUI was found; name its folder with --comfyui")
     sys.path.append(str(folder))
     try:
         from comfy.cli_args import args
@@ -85,11 +93,12 @@ def find_core(folder: Path | None, device: torch.device) -> ModuleType | str:
         args.cpu = device.type == "cpu"
         from comfy.ldm.minimax import model
     except Exception as error:  # another project's internals, in any version
-        return f"importing it raises {error!r}"
+        raise NoCoreError(f"importing it raises {error!r}") from error
     return model
 
 
-def core(model: Any, case: Case, blocks: Sequence[Block]) -> list[Step]:
+def core(model: ModuleType, case: Case, blocks: Sequence[Block]) -> list[Step]:
+    """ComfyUI's blocks on those weights."""
     config, layout = case.config, case.layout
     adaln = case.modulation.new_zeros(6 * MODALITIES * config.hidden_size, CORE_TIME_WIDTH)
     time = adaln.new_ones(case.timesteps, CORE_TIME_WIDTH)
@@ -97,7 +106,7 @@ def core(model: Any, case: Case, blocks: Sequence[Block]) -> list[Step]:
 
     def build(block: Block) -> Step:
         operations = model.comfy.ops.disable_weight_init
-        module = model.DiTBlock(*_sizes(config, CORE_TIME_WIDTH), device="meta", operations=operations)
+        module = model.DiTBlock(*_settings(config, CORE_TIME_WIDTH), device="meta", operations=operations)
         parts = {"attn.qkv_proj": block.qkv.dense(), "attn.out_proj": block.out.dense()}
         parts |= {"mlp.fc1": gate_first(block.up.dense()), "mlp.fc2": block.down.dense()}
         parts |= {"norm1": block.norm1, "norm2": block.norm2, "attn.q_norm": block.norm_q, "attn.k_norm": block.norm_k}
@@ -115,10 +124,10 @@ def floor(case: Case, blocks: Sequence[Block]) -> list[Step]:
     make = RandomTensors(case.modulation.device)
     inputs = {width: make.normal(rows, width, std=20).to(dtype) for width in {k for _, k in config.matrix_shapes}}
     q, k, v = make.normal(3, rows, config.num_attention_heads, config.attention_head_dim)
-    one = q.new_ones((), dtype=torch.float32)
+    one = unit_scale(q.device)
 
-    def build(block: Any) -> Step:
-        weights = [matrix.weight.to(dtype) for matrix in (block.qkv, block.out, block.up, block.down)]
+    def build(block: Block) -> Step:
+        weights = [getattr(block, name).weight.to(dtype) for name in block.parts]
 
         def step(x: Tensor) -> Tensor:
             for weight in weights:

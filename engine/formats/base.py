@@ -9,13 +9,15 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from ...errors import KilnError
-from ..chunks import decoding_chunks, quantising_chunks, weight_slices
+from ..chunks import decoding_chunks, quantising_chunks, tiles, weight_slices
+from ..devices import synchronize
 from ..weights import Tensors
 
 Tensor = torch.Tensor
 Storage = dict[str, tuple[tuple[int, ...], torch.dtype]]  # shape and type, by tensor name
 FP8 = torch.float8_e4m3fn
-FP8_MAX, INT8_MAX = 448.0, 127.0
+FP8_MAX, INT8_MAX, FP4_MAX = 448.0, 127.0, 6.0
+NVFP4_MAX = FP8_MAX * FP4_MAX  # a code times its block's scale
 TINY = 1e-30  # the scale of an all-zero row
 NIBBLE_BLOCK = 16  # 4-bit values that share a scale
 
@@ -27,25 +29,48 @@ class Scaled(NamedTuple):
     rows: Tensor | None = None
     columns: Tensor | None = None
 
-    def wide(self) -> Tensor:
-        wide = self.values.float() if self.rows is None else self.values.float() * self.rows
-        return wide if self.columns is None else wide * self.columns
-
     def plain(self) -> Tensor:
-        return self.values if self.rows is None else self.wide().bfloat16()
+        """The product, in bf16."""
+        if self.rows is None:
+            return self.values
+        return self.multiply_into(torch.empty_like(self.values, dtype=torch.bfloat16))
+
+    def multiply_into(self, out: Tensor) -> Tensor:
+        """Writes the product a tile at a time, which bounds its fp32 temporaries. `out` may be `values`."""
+        assert self.rows is not None
+        for rows in tiles(self.values):
+            product = self.values[rows].float().mul_(self.rows[rows])
+            out[rows] = product if self.columns is None else product.mul_(self.columns)
+        return out
+
+
+@functools.cache
+def unit_scale(device: torch.device) -> Tensor:
+    """The 1.0 that cuBLASLt's matmuls get as their scale. The real scales are applied afterwards.
+
+    On a GB10 those matmuls are reported to read a scale before the kernel that fills it has finished, which leaves some
+    tiles silently wrong. So this one is filled once, and waited for.
+    """
+    one = torch.ones((), dtype=torch.float32, device=device)
+    synchronize(device)
+    return one
 
 
 @functools.cache
 def hadamard(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """ConvRot's regular Hadamard matrix: symmetric and its own inverse. `size` is a power of 4."""
-    seed, matrix = 0.5 - torch.eye(4, device="cpu").flip(0), torch.ones(1, 1, device="cpu")
+    seed = 0.5 - torch.eye(4, device="cpu").flip(0)
+    matrix = torch.ones(1, 1, device="cpu")
     while len(matrix) < size:
         matrix = torch.kron(matrix, seed)
     return matrix.to(device, dtype)
 
 
 def rotate(x: Tensor, group: int) -> Tensor:
-    return x if group == 1 else (x.reshape(-1, group) @ hadamard(group, x.device, x.dtype)).view(x.shape)
+    """Multiplies each `group` columns by the Hadamard matrix."""
+    if group == 1:
+        return x
+    return (x.reshape(-1, group) @ hadamard(group, x.device, x.dtype)).view(x.shape)
 
 
 def widen_fp8(codes: Tensor) -> Tensor:
@@ -55,20 +80,25 @@ def widen_fp8(codes: Tensor) -> Tensor:
 
 def nibble_table(levels: Tensor, high_first: bool) -> Tensor:
     """For each byte, the levels of its two nibbles, viewed as one integer so that one look-up gets both."""
-    high, low = levels.repeat_interleave(16), levels.repeat(16)
+    high = levels.repeat_interleave(16)
+    low = levels.repeat(16)
     pairs = torch.stack((high, low) if high_first else (low, high), dim=1)
     return pairs.view(torch.int64 if levels.element_size() == 4 else torch.int32).view(256)
 
 
 def unpack_nibbles(packed: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, blocks, NIBBLE_BLOCK]"""
+    """The levels of packed 4-bit codes, as [rows, blocks, NIBBLE_BLOCK]."""
     values = table.index_select(0, packed.view(torch.uint8).int().view(-1))
     return values.view(dtype).view(len(packed), -1, NIBBLE_BLOCK)
 
 
 def peak(x: Tensor, dim: int | None = None) -> Tensor:
     """The largest magnitude, in fp32, without a copy of x."""
-    low, high = torch.aminmax(x) if dim is None else (x.amin(dim, keepdim=True), x.amax(dim, keepdim=True))
+    if dim is None:
+        low, high = torch.aminmax(x)
+    else:
+        low = x.amin(dim, keepdim=True)
+        high = x.amax(dim, keepdim=True)
     return torch.maximum(-low, high).float()
 
 
@@ -80,7 +110,12 @@ def scratch_bytes(shape: tuple[int, ...]) -> int:
 def decoding_bytes(shape: tuple[int, ...], device: str) -> int:
     """The temporaries of `decode_slice`."""
     part, _ = next(decoding_chunks(next(weight_slices(shape, device)), shape[1], device))
-    return (12 if device == "cpu" else 7) * part.stop * shape[1]  # a CPU makes fp32 copies of mixed operands
+    bytes_a_value = 12 if device == "cpu" else 7  # a CPU makes fp32 copies of mixed operands
+    return bytes_a_value * part.stop * shape[1]
+
+
+def _without_fp8(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 @dataclass(frozen=True)
@@ -97,6 +132,7 @@ class StoredLayer:
         )
 
     def take(self, name: str, *counts: int) -> Tensor:
+        """That tensor, which must have one of those numbers of values, if any are given."""
         if name not in self.tensors:
             raise self.fault(f"has no {name}")
         if counts and self.tensors[name].numel() not in counts:
@@ -104,6 +140,7 @@ class StoredLayer:
         return self.tensors[name]
 
     def scale(self, name: str, rows: int) -> Tensor:
+        """That tensor as a scale for each row, or for the whole matrix."""
         values = self.take(name, rows, 1).float()
         return values.reshape(()) if values.numel() == 1 else values.reshape(-1, 1)
 
@@ -150,12 +187,12 @@ class Quantised:
         """Write those rows, still rotated, to `out`."""
         raise NotImplementedError
 
-    def torch_matmul(self, x: Scaled, defer: bool) -> Scaled:
-        """x is rotated and quantised. With `defer`, the scales are left for the next kernel."""
+    def scaled_matmul(self, x: Scaled, defer: bool) -> Scaled:
+        """For an x that is rotated and quantised already. With `defer`, the scales are left for the next kernel."""
         raise NotImplementedError
 
     def kitchen_matmul(self, x: Tensor, swiglu: bool) -> Tensor:
-        """comfy-kitchen rotates, quantises, multiplies and scales. With `swiglu`, x is still [gate, value]."""
+        """comfy-kitchen rotates, quantises to int8, multiplies and scales. With `swiglu`, x is still [gate, value]."""
         raise NotImplementedError
 
     @classmethod
@@ -164,10 +201,12 @@ class Quantised:
 
     @classmethod
     def quantise(cls, weight: Tensor) -> Tensors:
+        """The tensors that store a plain matrix in this format."""
         if weight.device.type == "mps" and cls.format != "int8":  # MPS has no float8
             made = cls.quantise(weight.cpu())
-            return {name: (t.view(torch.uint8) if t.dtype == FP8 else t).to(weight.device) for name, t in made.items()}
-        stored = {name: weight.new_empty(size, dtype=t) for name, (size, t) in cls.storage(*weight.shape).items()}
+            return {name: _without_fp8(tensor).to(weight.device) for name, tensor in made.items()}
+        storage = cls.storage(*weight.shape)
+        stored = {name: weight.new_empty(size, dtype=dtype) for name, (size, dtype) in storage.items()}
         cls.quantise_into(stored, weight)
         return stored
 
@@ -177,21 +216,24 @@ class Quantised:
 
     @property
     def takes_plain_input(self) -> bool:
+        """Whether x is neither scaled nor rotated before the matmul."""
         return self.group == 1 and self.input_scale is None
 
     def row_scales(self, rows: slice) -> Tensor:
-        """Two-dimensional, so that a product with it is computed in fp32."""
+        """Those rows' scales. They are two-dimensional, so that a product with them is computed in fp32."""
         return self.scale[rows] if self.scale.ndim else self.scale.view(1, 1)
 
     def column_scales(self) -> Tensor:
-        """For the matmul's result."""
+        """A scale for each column of the matmul's result."""
         return self.scale.reshape(-1).expand(self.shape[0]).contiguous()
 
     def decode_slice(self, rows: slice, out: Tensor) -> None:
+        """`decode` in parts, which bounds its temporaries."""
         for part, source in decoding_chunks(rows, self.shape[1], out.device.type):
             self.decode(source, out[part])
 
     def dense(self) -> Tensor:
+        """The plain bf16 matrix, with the rotation and the input scale undone."""
         result = self.weight.new_empty(self.shape, dtype=torch.bfloat16)
         for rows in quantising_chunks(self.shape, result.device.type):
             part = torch.empty_like(result[rows], dtype=torch.float32)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..chunks import quantising_chunks, tiles
+from ..chunks import quantising_chunks
 from ..weights import Tensors
 from . import base
 from .base import FP8, FP8_MAX, TINY, Quantised, Scaled, Storage, StoredLayer, Tensor, peak
@@ -13,8 +13,11 @@ from .base import FP8, FP8_MAX, TINY, Quantised, Scaled, Storage, StoredLayer, T
 
 @dataclass(frozen=True, kw_only=True)
 class Fp8(Quantised):
-    format, stored_as, activations = "fp8", "float8_e4m3fn", "fp8"
-    weight_dtypes, matmuls = (FP8, torch.uint8), ("torch",)
+    format = "fp8"
+    stored_as = "float8_e4m3fn"
+    weight_dtypes = (FP8, torch.uint8)
+    matmuls = ("torch",)
+    activations = "fp8"
 
     @classmethod
     def storage(cls, rows: int, columns: int) -> Storage:
@@ -35,13 +38,9 @@ class Fp8(Quantised):
     def decode(self, rows: slice, out: Tensor) -> None:
         torch.mul(base.widen_fp8(self.weight[rows]), self.row_scales(rows) * 256, out=out)
 
-    def torch_matmul(self, x: Scaled, defer: bool) -> Scaled:
-        assert x.rows is not None
+    def scaled_matmul(self, x: Scaled, defer: bool) -> Scaled:
         # Scalar scales, because with row-wise ones a GB10 is slower than in bf16.
-        one, columns = x.rows.new_ones(()), self.column_scales()
-        result = torch._scaled_mm(x.values, self.weight.view(FP8).T, one, one, out_dtype=torch.bfloat16)
-        if defer:
-            return Scaled(result, x.rows, columns)
-        for rows in tiles(result):
-            result[rows] = result[rows].float().mul_(x.rows[rows]).mul_(columns)
-        return Scaled(result)
+        one = base.unit_scale(x.values.device)
+        sums = torch._scaled_mm(x.values, self.weight.view(FP8).T, one, one, out_dtype=torch.bfloat16)
+        result = Scaled(sums, x.rows, self.column_scales())
+        return result if defer else Scaled(result.multiply_into(sums))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 
-from ..chunks import quantising_chunks, tiles, weight_slices
+from ..chunks import quantising_chunks, weight_slices
 from ..weights import Tensors
 from . import base
 from .base import INT8_MAX, TINY, Quantised, Scaled, Storage, StoredLayer, Tensor, peak
@@ -22,6 +22,7 @@ def _int_mm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def rotation_group(layer: StoredLayer, columns: int) -> int:
+    """The number of columns that the layer rotates together, checked."""
     size = layer.marker.get("convrot_groupsize", ROTATION_GROUP)
     if type(size) is not int or size not in (1, 4, 16, 64, 256, 1024) or columns % size:
         raise layer.fault(
@@ -32,7 +33,9 @@ def rotation_group(layer: StoredLayer, columns: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Int8(Quantised):
-    format, stored_as, activations = "int8", "int8_tensorwise", "int8"
+    format = "int8"
+    stored_as = "int8_tensorwise"
+    activations = "int8"
     weight_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.int8,)
     matmuls = ("kitchen", "torch")
 
@@ -52,33 +55,41 @@ class Int8(Quantised):
 
     @classmethod
     def quantise_into(cls, stored: Tensors, weight: Tensor) -> None:
-        group, scales = cls.marker(weight.shape[1])["convrot_groupsize"], stored["weight_scale"]
+        group = cls.marker(weight.shape[1])["convrot_groupsize"]
+        scales = stored["weight_scale"]
         for rows in quantising_chunks(weight.shape, weight.device.type):
             part = base.rotate(weight[rows].to(torch.float32, copy=True), group)
             scales[rows] = (peak(part, -1) / INT8_MAX).clamp_(min=TINY)
             stored["weight"][rows] = part.div_(scales[rows]).round_()
 
+    @property
+    def is_rotated_as_usual(self) -> bool:
+        """Whether x needs the usual rotation and nothing else, which is what the pack's own quantiser does."""
+        return self.group == ROTATION_GROUP and self.input_scale is None
+
     def codes(self, rows: slice) -> Tensor:
+        """Those rows as int8."""
         return self.weight[rows]
 
     def decode(self, rows: slice, out: Tensor) -> None:
         torch.mul(self.codes(rows), self.row_scales(rows), out=out)
 
-    def torch_matmul(self, x: Scaled, defer: bool) -> Scaled:
-        assert x.rows is not None
-        count, columns = self.shape[0], self.column_scales()
+    def scaled_matmul(self, x: Scaled, defer: bool) -> Scaled:
+        count = self.shape[0]
+        columns = self.column_scales()
         if defer:
             return Scaled(_int_mm(x.values, self.codes(slice(0, count))), x.rows, columns)
         result = x.values.new_empty(len(x.values), count, dtype=torch.bfloat16)
         for part in weight_slices(self.shape, result.device.type):
             sums = _int_mm(x.values, self.codes(part))
-            for rows in tiles(sums):
-                result[rows, part] = sums[rows].float().mul_(x.rows[rows]).mul_(columns[part])
+            Scaled(sums, x.rows, columns[part]).multiply_into(result[:, part])
             del sums
         return Scaled(result)
 
     def kitchen_matmul(self, x: Tensor, swiglu: bool) -> Tensor:
         import comfy_kitchen
 
-        options = {"convrot_groupsize": self.group} | ({"input_act": "swiglu"} if swiglu else {})
-        return comfy_kitchen.int8_linear(x, self.weight, self.scale, convrot=self.group > 1, **options)
+        activation = {"input_act": "swiglu"} if swiglu else {}  # older versions have no such argument
+        return comfy_kitchen.int8_linear(
+            x, self.weight, self.scale, convrot=self.group > 1, convrot_groupsize=self.group, **activation
+        )

@@ -11,9 +11,21 @@ from ...errors import KilnError
 from ..chunks import ROW_MULTIPLE, quantising_chunks
 from ..weights import Tensors
 from . import base
-from .base import FP8, FP8_MAX, NIBBLE_BLOCK, TINY, Quantised, Storage, StoredLayer, Tensor, peak
+from .base import (
+    FP4_MAX,
+    FP8,
+    FP8_MAX,
+    NIBBLE_BLOCK,
+    NVFP4_MAX,
+    TINY,
+    Quantised,
+    Scaled,
+    Storage,
+    StoredLayer,
+    Tensor,
+    peak,
+)
 
-FP4_MAX = 6.0
 LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -25,10 +37,6 @@ def _padded(rows: int, blocks: int) -> tuple[int, int]:
 def _table(device: torch.device) -> Tensor:
     levels = torch.tensor(LEVELS + tuple(-level for level in LEVELS), dtype=torch.bfloat16, device="cpu")
     return base.nibble_table(levels, high_first=True).to(device)
-
-
-def _matrix_scale(x: Tensor) -> Tensor:
-    return (peak(x) / (FP8_MAX * FP4_MAX)).clamp_(min=TINY)
 
 
 def _quantise_rows(part: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,8 +61,12 @@ def _quantise_rows(part: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
 class Nvfp4(Quantised):
     block_scale: Tensor
 
-    format, stored_as, activations, per_byte = "nvfp4", "nvfp4", "nvfp4", 2
-    weight_dtypes, matmuls = (torch.uint8, torch.int8), ("kitchen",)
+    format = "nvfp4"
+    stored_as = "nvfp4"
+    weight_dtypes = (torch.uint8, torch.int8)
+    matmuls = ("kitchen",)
+    activations = "nvfp4"
+    per_byte = 2
     bits = 4
 
     @classmethod
@@ -77,7 +89,7 @@ class Nvfp4(Quantised):
 
     @classmethod
     def quantise_into(cls, stored: Tensors, weight: Tensor) -> None:
-        scale = stored["weight_scale_2"].copy_(_matrix_scale(weight))
+        scale = stored["weight_scale_2"].copy_((peak(weight) / NVFP4_MAX).clamp_(min=TINY))
         for rows in quantising_chunks(weight.shape, weight.device.type):
             tiled = slice(rows.start, _padded(rows.stop, 1)[0])
             stored["weight"][rows], stored["weight_scale"][tiled] = _quantise_rows(weight[rows], scale)
@@ -91,10 +103,18 @@ class Nvfp4(Quantised):
         scales = base.widen_fp8(scales).float().mul_(self.scale * 256)
         torch.mul(values, scales[..., None], out=out.view(values.shape))
 
-    def kitchen_matmul(self, x: Tensor, swiglu: bool) -> Tensor:
+    def scaled_matmul(self, x: Scaled, defer: bool) -> Scaled:
+        """x's values are still bf16, with each row scaled to nvfp4's range.
+
+        One scale for all the rows would round the ordinary ones to zero beside the few that reach the millions.
+        """
         import comfy_kitchen
 
-        scale = _matrix_scale(x)
-        codes, blocks = comfy_kitchen.quantize_nvfp4(x.contiguous(), scale, pad_16x=True)
-        weight, weight_blocks = self.weight.view(torch.uint8), self.block_scale.view(FP8)
-        return comfy_kitchen.scaled_mm_nvfp4(codes, weight, scale, self.scale, blocks, weight_blocks)[: len(x)]
+        one = base.unit_scale(x.values.device)
+        codes, blocks = comfy_kitchen.quantize_nvfp4(x.values.contiguous(), one, pad_16x=True)
+        weight = self.weight.view(torch.uint8)
+        # Without `alpha`, comfy-kitchen would compute one just before the matmul.
+        padded = comfy_kitchen.scaled_mm_nvfp4(codes, weight, one, one, blocks, self.block_scale.view(FP8), alpha=one)
+        sums = padded[: len(x.values)]
+        result = Scaled(sums, x.rows, self.column_scales())
+        return result if defer else Scaled(result.multiply_into(sums))

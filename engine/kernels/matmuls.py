@@ -11,11 +11,15 @@ Tensor = torch.Tensor
 
 
 def widened(x: Tensor, weight: Tensor, bias: Tensor | None, lora: LowRank | None = None) -> Tensor:
+    """A bf16 linear layer, and its LoRA, computed in fp32."""
     flat = x.reshape(-1, x.shape[-1]).float()
-    result, low = x.new_empty(len(flat), len(weight)), F.linear(flat, lora.down.float()) if lora else None
+    result = x.new_empty(len(flat), len(weight))
+    low = F.linear(flat, lora.down.float()) if lora else None
     for rows in widened_slices(weight.shape, x.device.type):
         part = F.linear(flat, weight[rows].float(), None if bias is None else bias[rows].float())
-        result[:, rows] = part if lora is None or low is None else part.addmm_(low, lora.up[rows].float().T)
+        if lora and low is not None:
+            part.addmm_(low, lora.up[rows].float().T)
+        result[:, rows] = part
         del part
     return result.view(*x.shape[:-1], len(weight))
 
@@ -36,9 +40,10 @@ def rotated(x: Tensor, matrix: Quantised, dtype: torch.dtype, keep: torch.dtype 
 
 
 def decoded(x: Tensor, matrix: Quantised, dtype: torch.dtype) -> Tensor:
-    """Only the weights are quantised; the matmul is in `dtype`."""
+    """A linear layer whose weight is decoded a slice at a time, for a matmul in `dtype`."""
     cut = widened_slices if dtype == torch.float32 else weight_slices
-    result, slices = x.new_empty(len(x), matrix.shape[0]), list(cut(matrix.shape, x.device.type))
+    slices = list(cut(matrix.shape, x.device.type))
+    result = x.new_empty(len(x), matrix.shape[0])
     x = rotated(x, matrix, dtype, dtype)
     buffer = x.new_empty(slices[0].stop, matrix.shape[1])
     for rows in slices:

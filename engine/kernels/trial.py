@@ -1,198 +1,244 @@
-"""Trying kernels on the device: each candidate is compared with the plain one and timed."""
+"""Checking a candidate on the device: it must agree with the plain kernel on random data, and repeat its own result.
+
+The probes make every kind of call that a picture will make, so they also do all the compiling.
+"""
 
 import functools
-import itertools
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
 from ..blocks.fast_block import FastBlocks
-from ..devices import out_of_memory, running_on
-from ..formats import FORMATS
-from ..progress import Progress
-from ..weights import TransformerConfig
-from . import vae_ops
-from .kernel_set import CHOICES, KernelSet
-from .probes import RandomTensors, race, relative_error, seconds
+from ..devices import out_of_memory, running_on, synchronize
+from ..formats import to_matrix
+from ..formats.base import Scaled
+from ..layout import Layout
+from ..size import Size
+from ..weights import Block, TransformerConfig
+from . import compiler
+from .kernel_set import KernelSet
+from .probes import RandomTensors, relative_error
+from .table import NARROWEST_COMPILED, PLAIN, Target
+from .vae_ops import DecoderOps, DecoderShape
 
-STAGE = "checking kernels"
-MARGIN = 1.15
-ROUNDS = 5
-SMALL = 1024  # a narrower model has too little work to time, or to repay compiling
-# About twice what a sound kernel differs by over a random block. A wrong layout, scale or sign gives 0.5 or more.
+Tensor = torch.Tensor
+# Gives its results by name. It is called once with the plain kernels, and twice with the candidate.
+Probe = Callable[[KernelSet], dict[str, Tensor]]
+
+# By the format of the activations: about twice what a sound kernel differs by over a random block.
 TOLERANCE = {"bf16": 0.03, "int8": 0.05, "fp8": 0.12, "nvfp4": 0.4}
 LOSSY_TOLERANCE = 0.12
-LORA_RANK = 32
-# A new prompt brings three new attention shapes: the token refiner's, the blocks' and the last block's.
-NEW_SHAPES, STEPS = 3, 6
-_new_lengths = itertools.count(1)  # cuDNN keeps its plans for the life of the process
-
-Work = Callable[[KernelSet], Callable[[], torch.Tensor]]
+LORA_RANK, LORA_SCALE = 32, 0.3
+DECODER_ROWS = 8 * 261  # a batch of the released VAE's tiles
 
 
-@dataclass
-class Verdict:
-    faults: dict[str, str] = field(default_factory=dict)  # why each unfit candidate is unfit
-    raised: list[str] = field(default_factory=list)  # those whose fault may pass, such as a missing compiler
-    seconds: dict[str, float] = field(default_factory=dict)
+class DeviceLostError(Exception):
+    """A candidate left the device unusable for the rest of this process."""
 
 
-class Trial:
-    """The candidates for one device, model and precision. Without `config`, only the VAE's are tried."""
+class _CancelledError(Exception):
+    """Carries what the caller's `tick` raised past the handler for a candidate's own errors."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        config: TransformerConfig | None,
-        precision: str,
-        progress: Progress,
-        lora: bool = False,
-    ) -> None:
-        self.device, self.config, self.precision, self.progress, self.lora = device, config, precision, progress, lora
-        self.cuda = device.type == "cuda"
-        self.small = config is None or config.hidden_size < SMALL
-        self.plain = KernelSet(precision=precision, device=device.type, sdpa="widened" if config else "native")
-        self.slots = (
-            ["dense", "vae"] if config is None else [s for s in CHOICES if s != "matmul" or precision != "bf16"]
-        )
-        self._attention_rows, self._attention_heads = (4100, 16) if self.cuda else (1030, 2)
 
-    def candidates(self, slot: str, kernels: KernelSet) -> list[str]:
-        """In order of preference. The last is the plain one."""
-        if slot == "dense":
-            return ["native", "widened"]
-        if slot == "sdpa":
-            offered = {"cuda": ["cudnn", "flash", "efficient"], "mps": ["sliced"]}.get(self.device.type, ["native"])
-            return [*offered, "widened"]
-        if slot == "vae":
-            return ["compiled", "eager"] if self.cuda and (self.config is None or not self.small) else ["eager"]
-        if slot == "epilogue":
-            ours = self.precision == "bf16" or (self.precision in ("fp8", "int8") and kernels.matmul != "decoded")
-            usable = ours and kernels.pointwise == "compiled" and self.cuda and torch.version.hip is None
-            return [*["triton"] * usable, "separate"]
-        # On some AMD cards comfy-kitchen's Triton kernels hang instead of raising.
-        kitchen = self.cuda and torch.version.hip is None
-        if slot == "pointwise":
-            return ["eager"] if self.small or not self.cuda else ["compiled", *["kitchen"] * kitchen, "eager"]
-        assert self.config is not None
-        if any(size % 16 for shape in self.config.matrix_shapes for size in shape):
-            return ["decoded"]
-        # A CPU's fp8 matmul is a reference loop that takes minutes. Its int8 one needs timing unless bf16 is quick.
-        cpu = self.device.type == "cpu" and self.precision != "fp8" and (kernels.dense == "native" or not self.small)
-        runs = {"kitchen": kitchen, "torch": self.cuda or cpu}
-        return [*filter(runs.get, FORMATS[self.precision].matmuls), "decoded"]
+class _GraphsLostError(Exception):
+    """A graph that was checked would have to be compiled again."""
 
-    def _attention_work(self, rows: int) -> Work:
-        assert self.config is not None
-        shape = rows, 3, self._attention_heads, self.config.attention_head_dim
-        q, k, v = RandomTensors(self.device).normal(*shape).unbind(1)
-        return lambda kernels: functools.partial(kernels.attend, q[3:], k, v)
 
-    def _vae_work(self) -> Work:
-        """Each of its kernels once, at the released widths."""
-        make = RandomTensors(self.device)
-        x, up, bias, tile = (
-            make.normal(8, 261, 1024),
-            make.normal(8, 261, 8192),
-            make.normal(1024),
-            make.normal(8, 128, 64, 64),
-        )
-        turn, tile, channels = make.normal(2, 261, 24), tile.half(), make.normal(128).half()
+def find_fault(target: Target, slot: str, candidate: KernelSet, tick: Callable[[], None]) -> str | None:
+    """Why `candidate`'s kernel for that slot is unfit, or None. The slot may also be "attention", for the lossy kinds.
 
-        def run(kernels: KernelSet) -> torch.Tensor:
-            call = vae_ops.runner(kernels.vae)
-            results = [
-                call(vae_ops.add_norm, x.float(), x, bias, bias.float(), bias.float(), 1e-5),
-                call(vae_ops.rotated, x, bias, *turn, 16, 1e-5),
-                call(vae_ops.gated, up, bias.repeat(8)),
-                call(vae_ops.add_activated, tile, tile, channels, 32, channels, channels, 1e-6, "reflect")[1],
-                call(vae_ops.add_padded, tile, tile, channels, "reflect"),
-            ]
-            return torch.cat([result[-1].flatten().float() for result in results])
+    `tick` is called before each probe and each compilation, and may raise to cancel.
+    """
 
-        return lambda kernels: functools.partial(run, kernels)
+    def before_compiling() -> None:
+        try:
+            tick()
+        except Exception as error:
+            raise _CancelledError from error
 
-    def work(self, slot: str) -> Work:
-        make, config = RandomTensors(self.device), self.config
-        if slot == "dense":
-            side = 4096 if self.cuda else 1024
-            x, weight = make.normal(side // 2, side), make.normal(side, side)
-            return lambda kernels: functools.partial(kernels.linear, x, weight)
-        if slot == "vae":
-            return self._vae_work()
-        if slot in ("sdpa", "attention"):
-            return self._attention_work(self._attention_rows)
-        assert config is not None
-        # A GPU runs a block of the model's own widths, which also compiles all that the model will need.
-        if not self.cuda and not self.small:
-            heads = max(1, SMALL // config.attention_head_dim)
-            config = replace(config, hidden_size=2 * SMALL, num_attention_heads=heads, ffn_dim=2 * SMALL)
-        side = 6 if self.small else 44 if self.cuda else 28
-        layout, modulation = make.layout(config, 13, (side, side), (3, 5)), make.modulation(config)
-        block = make.block(config, self.precision, shared=True)
-        block = replace(block, branches=make.lora(config, LORA_RANK, 0.3) if self.lora else {})
-        x = make.normal(layout.rows, config.hidden_size, std=0.1)  # small, so that the block's own work is what shows
+    plain = _plain_beside(slot, candidate)
+    with running_on(target.device):
+        for probe in _probes(target, slot, candidate):
+            tick()
+            expected = probe(plain)
+            synchronize(target.device)  # from here on, a failure is the candidate's
+            try:
+                with compiler.checking(before_compiling):
+                    fault = _compare(probe, candidate, expected, _tolerance(slot, candidate))
+            except _CancelledError as cancel:
+                raise cancel.__cause__ or cancel from None
+            except Exception as error:  # compilers and extensions raise every kind
+                if out_of_memory(error):
+                    raise
+                fault = _describe(error)
+                if not _responds(target.device):
+                    raise DeviceLostError(fault) from error
+            if fault:
+                return fault
+    return None
 
-        def work(kernels: KernelSet) -> Callable[[], torch.Tensor]:
-            blocks = FastBlocks(config, layout, kernels)
-            return lambda: blocks(x.clone(), block, modulation, False)
 
-        return work
+def graphs_are_loaded(target: Target, kernels: KernelSet) -> bool:
+    """Whether torch still has the graphs that were checked.
 
-    def _planning_seconds(self, kernels: KernelSet) -> float:
-        """What new attention shapes cost a picture (cuDNN builds a plan for each), as one probe's share."""
-        assert self.config is not None
-        runs = (self._attention_work(self._attention_rows + next(_new_lengths))(kernels) for _ in range(3))
-        first_call = statistics.median(seconds(run, self.device) - seconds(run, self.device) for run in runs)
-        probes_a_picture = STEPS * self.config.num_layers * self.config.num_attention_heads / self._attention_heads
-        return NEW_SHAPES * max(first_call, 0) / probes_a_picture
+    Another node pack may have reset dynamo, or changed a setting of torch that every graph depends on.
+    """
 
-    def _compare(self, slot: str, kernels: KernelSet, name: str, work: Work, expected: torch.Tensor) -> str | None:
-        run = work(candidate := kernels.using(slot, name))
-        first = run()
-        limit = (
-            LOSSY_TOLERANCE
-            if slot == "attention"
-            else TOLERANCE[candidate.activations if slot in ("matmul", "epilogue") else "bf16"]
-        )
-        if (off := relative_error(first, expected)) > limit:
-            return f"it differs from the plain one by {off:.1%}"
-        return None if torch.equal(first, run()) else "it does not repeat its own result"
+    def refuse() -> None:
+        raise _GraphsLostError
 
-    def contest(self, slot: str, kernels: KernelSet, names: Sequence[str], timed: bool) -> Verdict:
-        """`slot` is one of `slots`, or "attention" for the lossy kinds."""
-        with running_on(self.device):
-            work, verdict = self.work(slot), Verdict()
-            plain = "exact" if slot == "attention" else self.candidates(slot, kernels)[-1]
-            expected = work(kernels.using(slot, plain))()
-            for name in names:
-                self.progress.update(STAGE, [*self.slots, "attention"].index(slot), len(self.slots))
-                try:
-                    if fault := self._compare(slot, kernels, name, work, expected):
-                        verdict.faults[name] = fault
-                except Exception as error:  # compilers and extensions raise every kind
-                    if out_of_memory(error):
-                        raise
-                    summary = str(error).strip().partition("\n")[0][:200]
-                    verdict.faults[name] = f"it raises {type(error).__name__}: {summary}"
-                    verdict.raised.append(name)
-            if timed:
-                fit = {name: kernels.using(slot, name) for name in names if name not in verdict.faults}
-                verdict.seconds = self._time(slot, fit, work)
-            for name, time in verdict.seconds.items():
-                # Our own matmul replaces nearly all of a block's work, so it has to win outright.
-                if (ratio := time / min(verdict.seconds.values())) > (1 if name == "triton" else MARGIN):
-                    verdict.faults[name] = f"it takes {ratio:.2f} times as long as the fastest"
-            return verdict
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.bfloat16, device=target.device)
 
-    def _time(self, slot: str, candidates: dict[str, KernelSet], work: Work) -> dict[str, float]:
-        runs = {name: work(kernels) for name, kernels in candidates.items()}
-        times = race(runs, self.device, ROUNDS)
-        # A close result is timed again, since the choice is kept and decides the picture's last bits.
-        if any(MARGIN < time / min(times.values()) < 2 for time in list(times.values())[:-1]):
-            times = {name: min(time, times[name]) for name, time in race(runs, self.device, 2 * ROUNDS).items()}
-        if slot == "sdpa" and "cudnn" in times:
-            times["cudnn"] += self._planning_seconds(candidates["cudnn"])
-        return times
+    try:
+        with running_on(target.device), compiler.checking(refuse):
+            if target.transformer and kernels.pointwise == "compiled":
+                width = 2 * target.transformer.ffn_dim
+                kernels.ops.swiglu(Scaled(zeros(2, width)), gate_first=False, to=None)
+            if target.decoder and kernels.vae == "compiled":
+                width = 2 * target.decoder.ffn_mult * target.decoder.width
+                DecoderOps(compiled=True).gated(zeros(2, width), zeros(width))
+    except _GraphsLostError:
+        return False
+    return True
+
+
+def _plain_beside(slot: str, candidate: KernelSet) -> KernelSet:
+    if slot == "attention":
+        return candidate.using("attention", "exact")
+    # No compiled kernel takes part, so that a graph which is new in this check is not compared with itself.
+    plain = replace(candidate, pointwise="eager", matmul="decoded", epilogue="separate")
+    return plain.using(slot, PLAIN[slot])
+
+
+def _tolerance(slot: str, candidate: KernelSet) -> float:
+    if slot == "attention":
+        return LOSSY_TOLERANCE
+    return TOLERANCE[candidate.activations if slot in ("matmul", "epilogue", "tiling") else "bf16"]
+
+
+def _compare(probe: Probe, candidate: KernelSet, expected: dict[str, Tensor], tolerance: float) -> str | None:
+    found = probe(candidate)
+    for name in expected:
+        error = relative_error(found[name], expected[name])
+        if error > tolerance:
+            return f"its {name} differs from the plain one by {error:.1%}"
+    again = probe(candidate)
+    if not all(torch.equal(found[name], again[name]) for name in found):
+        return "it does not repeat its own result"
+    return None
+
+
+def _describe(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"it raises {type(error).__name__}: {first_line:.200}"
+
+
+def _responds(device: torch.device) -> bool:
+    """After an illegal access or instruction, every further call to CUDA fails too."""
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _probes(target: Target, slot: str, candidate: KernelSet) -> Iterator[Probe]:
+    make = RandomTensors(target.device)
+    if slot == "vae":
+        assert target.decoder is not None
+        yield decoder_probe(make, target.decoder)
+    elif slot == "dense":
+        yield _linear_probe(make, "bf16")
+    elif target.transformer is None:
+        yield _linear_probe(make, target.precision)
+    elif slot in ("sdpa", "attention"):
+        yield _attention_probe(make, target.transformer)
+    else:
+        yield from _block_probes(make, target, slot, candidate)
+
+
+def _linear_probe(make: RandomTensors, precision: str) -> Probe:
+    side = 4096 if make.device.type == "cuda" else 512
+    x = make.normal(side // 2, side)
+    matrix = to_matrix(make.normal(side, side), precision)
+    return lambda kernels: {"result": kernels.project(Scaled(x), matrix).plain()}
+
+
+def _attention_probe(make: RandomTensors, config: TransformerConfig) -> Probe:
+    rows, heads = (4100, 16) if make.device.type == "cuda" else (260, 2)
+    q, k, v = make.normal(rows, 3, heads, config.attention_head_dim).unbind(1)
+    # The last block has fewer queries than keys.
+    return lambda kernels: {"result": kernels.attend(q[3:], k, v)}
+
+
+def decoder_probe(make: RandomTensors, shape: DecoderShape) -> Probe:
+    """Each of the decoder's kernels once."""
+    x, y = make.normal(2, DECODER_ROWS, shape.width)
+    bias = make.normal(shape.width)
+    scale, norm = make.normal(2, shape.width).float()
+    up = make.normal(DECODER_ROWS, 2 * shape.ffn_mult * shape.width)
+    up_bias = make.normal(up.shape[1])
+    cos, sin = make.normal(2, DECODER_ROWS, shape.rotated // 2)
+
+    def run(kernels: KernelSet) -> dict[str, Tensor]:
+        ops = DecoderOps(compiled=kernels.vae == "compiled")
+        residual = x.float()
+        return {
+            "norm": ops.add_norm(residual, y, bias, scale, norm, shape.eps),
+            "residual": residual,
+            "rotary": ops.rotated(y, bias, cos, sin, shape.heads, shape.eps),
+            "SwiGLU": ops.gated(up, up_bias),
+        }
+
+    return run
+
+
+def _block_probes(make: RandomTensors, target: Target, slot: str, candidate: KernelSet) -> Iterator[Probe]:
+    """A block in each form that takes other kernels."""
+    assert target.transformer is not None
+    config = target.transformer
+    on_gpu = target.device.type == "cuda"
+    if not on_gpu and not target.is_narrow and candidate.pointwise != "compiled":
+        # The model's own widths would take a CPU many seconds, and only graphs depend on them.
+        heads = max(1, NARROWEST_COMPILED // config.attention_head_dim)
+        config = replace(config, hidden_size=NARROWEST_COMPILED, num_attention_heads=heads, ffn_dim=NARROWEST_COMPILED)
+    side = 32 if on_gpu else 6
+    layout = _turned_at_random(make, make.layout(config, 13, Size(side, side), Size(5, 3)))
+    modulation = make.modulation(config)
+    x = make.normal(layout.rows, config.hidden_size, std=0.1)  # small, so that the block's own work is what shows
+    precision = "bf16" if slot == "pointwise" else target.precision
+    # Gains this uneven move q and k by more than any tolerance if they are ignored or swapped.
+    gain_q, gain_k = make.normal(2, config.attention_head_dim)
+    block = replace(make.block(config, precision, shared=True), norm_q=gain_q, norm_k=gain_k)
+
+    blocks = [block]
+    if precision == "bf16":  # diffusers' files have the value first, and ComfyUI's the gate
+        blocks.append(replace(block, gate_first=True))
+    # A quantised matmul with a LoRA makes the calls that a file's unquantised layers make too.
+    if slot == "matmul" or (target.lora and slot != "pointwise"):
+        lora = make.lora(config, LORA_RANK, LORA_SCALE)
+        blocks += [replace(each, branches=lora) for each in blocks]
+    for each in blocks:
+        yield functools.partial(_run_block, config, layout, x, each, modulation)
+
+
+def _turned_at_random(make: RandomTensors, layout: Layout) -> Layout:
+    """At a small picture's own angles most channels barely turn, which would hide a wrong rotary."""
+    angles = make.normal(layout.rows, layout.cos.shape[1] // 2, std=torch.pi).float().repeat(1, 2)
+    return replace(layout, cos=angles.cos(), sin=angles.sin())
+
+
+def _run_block(
+    config: TransformerConfig, layout: Layout, x: Tensor, block: Block, modulation: Tensor, kernels: KernelSet
+) -> dict[str, Tensor]:
+    """q, k and v are compared by themselves, since attention over random rows would average their faults away."""
+    results = {}
+
+    def note_and_pass_v(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        results.update(q=q, k=k, v=v)
+        return v
+
+    results["result"] = FastBlocks(config, layout, kernels)(x.clone(), block, modulation, False, note_and_pass_v)
+    return results

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ from diffusers import AutoencoderKLMiniMaxH3Image
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
 from ..devices import Ticker, check_finite
-from ..kernels import vae_ops
 from ..kernels.kernel_set import KernelSet
+from ..kernels.vae_ops import DecoderShape
 from ..modules import fill, shallow_copy
 from ..progress import Progress, log
 from ..size import Size
@@ -25,10 +25,11 @@ Config = Mapping[str, Any]
 
 
 def ratio(config: Config) -> int:
+    """Pixels along a latent pixel's side."""
     return math.prod(config["spatial_downsample_factors"])
 
 
-def _channels(values: Any, device: torch.device) -> torch.Tensor:
+def _channels(values: Sequence[float], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, device=device).view(1, -1, 1, 1)
 
 
@@ -47,7 +48,7 @@ class Posterior:
         if self.config is None:
             return self.moments.to(device)
         drawn = DiagonalGaussianDistribution(self.moments.to(device)).sample(generator)
-        return self._normalised(drawn.half().float())  # stock rounds through fp16
+        return self._normalised(drawn.half().float())  # diffusers rounds through fp16
 
     def mean(self) -> torch.Tensor:
         return self._normalised(self.moments.chunk(2, dim=1)[0])
@@ -59,8 +60,8 @@ class Posterior:
 
 
 @functools.lru_cache(maxsize=4)
-def _empty_module(config: str) -> Any:
-    """Building even an empty one takes a tenth of a second, during which a GPU would stand idle."""
+def _empty_module(config: str) -> AutoencoderKLMiniMaxH3Image:
+    """The VAE on the meta device. Building even that takes a tenth of a second, during which a GPU would stand idle."""
     with torch.device("meta"):
         vae = AutoencoderKLMiniMaxH3Image.from_config(json.loads(config))
     for block in vae.decoder.transformer_blocks:
@@ -68,31 +69,33 @@ def _empty_module(config: str) -> Any:
     return vae
 
 
-def _module(config: Config, tensors: Tensors) -> Any:
-    vae: Any = shallow_copy(_empty_module(json.dumps(dict(config))))
-    rotated = int(config["decoder_attention_head_dim"] * config["decoder_rope_dim_ratio"])
-    rope = type(vae.decoder.rope)(rotated, config["decoder_rope_theta"], num_axes=2)
-    return fill(vae, tensors, {"decoder.rope": rope.to(next(iter(tensors.values())).device)})
+def _module(config: Config, tensors: Tensors) -> AutoencoderKLMiniMaxH3Image:
+    """The VAE with the weights of one of its halves."""
+    vae = shallow_copy(_empty_module(json.dumps(dict(config))))
+    rope = type(vae.decoder.rope)(DecoderShape.of(config).rotated, config["decoder_rope_theta"], num_axes=2)
+    device = next(iter(tensors.values())).device
+    return fill(vae, tensors, {"decoder.rope": rope.to(device)})
 
 
 def encode(
     config: Config, tensors: Tensors, pixels: torch.Tensor, kernels: KernelSet | None, progress: Progress
 ) -> torch.Tensor:
-    """Moments on the CPU, from [height, width, 3] uint8. Like stock, it drops a rim narrower than a latent pixel."""
-    vae, device, step = _module(config, tensors), tensors["quant_conv.weight"].device, ratio(config)
-    height, width = (side // step * step for side in pixels.shape[:2])
-    x = pixels.to(device).permute(2, 0, 1)[None, :, :height, :width].float().div_(255.0)
+    """Moments on the CPU, from [height, width, 3] uint8. A rim narrower than a latent pixel is dropped."""
+    vae = _module(config, tensors)
+    device = tensors["quant_conv.weight"].device
+    size = Size.of_pixels(pixels).divided(ratio(config)).times(ratio(config))
+    x = pixels.to(device).permute(2, 0, 1)[None, :, : size.height, : size.width].float().div_(255.0)
     x.sub_(_channels(PIXEL_MEAN, device)).div_(_channels(PIXEL_STD, device))
-    tick = Ticker("encoding pictures", tiles.count(height, width), device, progress)
+    tick = Ticker("encoding pictures", tiles.count(*size), device, progress)
     tick(0)
     if kernels is None:
         vae.quant_conv.register_forward_hook(lambda *_: tick(1))
         return check_finite(vae.encode(x, return_dict=False)[0].parameters.cpu(), "VAE encoder")
-    # On a GPU stock's fp32 convolutions run in TF32, which has fp16's precision and more range.
-    moments = encoder.encode(vae, x.half() if x.is_cuda else x, vae_ops.runner(kernels.vae), tick).cpu()
+    # On a GPU diffusers' fp32 convolutions run in TF32, which has fp16's precision and more range.
+    moments = encoder.encode(vae, x.half() if x.is_cuda else x, tick).cpu()
     if x.is_cuda and not moments.isfinite().all():
         log.warning("H3 Kiln: this picture overflows the VAE encoder in fp16, so it is encoded again in fp32.")
-        moments = encoder.encode(vae, x, vae_ops.runner("eager"), lambda _: tick(0)).cpu()
+        moments = encoder.encode(vae, x, lambda _: tick(0)).cpu()
     return check_finite(moments, "VAE encoder")
 
 
@@ -105,9 +108,10 @@ def decode(
     share: tiles.Share | None = None,
 ) -> torch.Tensor:
     """[height, width, 3] uint8 on the CPU, from one normalised latent, [1, channels, height, width]."""
-    vae, device = _module(config, tensors), tensors["post_quant_conv.weight"].device
+    vae = _module(config, tensors)
+    device = tensors["post_quant_conv.weight"].device
     z = latent.to(device) * _channels(config["latents_std"], device) + _channels(config["latents_mean"], device)
-    tick = Ticker("decoding", tiles.count(*(side * ratio(config) for side in z.shape[2:])), device, progress)
+    tick = Ticker("decoding", tiles.count(*Size.of(z).times(ratio(config))), device, progress)
     tick(0)
     if kernels:
         image = tiles.decode(vae, z.bfloat16(), kernels, tick, share)
@@ -115,5 +119,5 @@ def decode(
         vae.decoder.register_forward_hook(lambda *_: tick(1))
         image = vae.decode(z, return_dict=False)[0].float()
     image = check_finite(image, "VAE decoder").mul_(_channels(PIXEL_STD, device)).add_(_channels(PIXEL_MEAN, device))
-    # Stock cuts the fraction off; it does not round.
+    # diffusers cuts the fraction off; it does not round.
     return image.clamp_(0, 1).mul_(255).to(torch.uint8)[0].permute(1, 2, 0).contiguous().cpu()

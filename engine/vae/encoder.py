@@ -1,78 +1,95 @@
-"""The fast VAE encoder: stock's tiles in batches, through the 2D network that its causal 3D one is on one frame."""
+"""The fast VAE encoder: diffusers' tiles in batches, through the 2D network that its causal 3D one is on one frame.
 
-import functools
+It is never compiled. Its levels would need dozens of graphs, for a stage that runs once for each picture.
+"""
+
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from diffusers import AutoencoderKLMiniMaxH3Image
+from torch.nn import Conv3d, GroupNorm
 
-from ..kernels import vae_ops as ops
+from ..size import Size
 from .tiles import OVERLAP, TILE
 
 Tensor = torch.Tensor
+ALL_SIDES = (1, 1, 1, 1)
+RIGHT_AND_BOTTOM = (0, 1, 0, 1)
 
 
 def batch_size(device: torch.device) -> int:
     return 8 if device.type == "cuda" else 1
 
 
-def encode(vae: Any, x: Tensor, run: ops.Run, tick: Callable[[int], None]) -> Tensor:
+def encode(vae: AutoencoderKLMiniMaxH3Image, x: Tensor, tick: Callable[[int], None]) -> Tensor:
     """Moments in fp32, from normalised pixels [1, 3, height, width] in the type to compute in."""
-    (tops, heights, down), (lefts, widths, across) = (vae._split_tiles(side, TILE, OVERLAP) for side in x.shape[2:])
-    tiles = [x[..., y : y + heights[0], left : left + widths[0]] for y, left in itertools.product(tops, lefts)]
-    network, size, moments = _Network(vae, x.dtype, run), batch_size(x.device), list[Tensor]()
-    for batch in (tiles[start : start + size] for start in range(0, len(tiles), size)):
+    size = Size.of(x)
+    tops, heights, overlaps_down = vae._split_tiles(size.height, TILE, OVERLAP)
+    lefts, widths, overlaps_across = vae._split_tiles(size.width, TILE, OVERLAP)
+    tiles = [x[..., top : top + heights[0], left : left + widths[0]] for top, left in itertools.product(tops, lefts)]
+    network = _Network(vae, x.dtype)
+    step = batch_size(x.device)
+    moments: list[Tensor] = []
+    for start in range(0, len(tiles), step):
+        batch = tiles[start : start + step]
         moments += network(torch.cat(batch)).float().split(1)
         tick(len(batch))
     rows = [moments[start : start + len(lefts)] for start in range(0, len(tiles), len(lefts))]
-    return vae._stitch_tiles(rows, *([n // vae.spatial_compression_ratio for n in each] for each in (down, across)))
+    ratio = vae.spatial_compression_ratio
+    down = [overlap // ratio for overlap in overlaps_down]
+    across = [overlap // ratio for overlap in overlaps_across]
+    return vae._stitch_tiles(rows, down, across)
 
 
 class _Network:
-    def __init__(self, vae: Any, dtype: torch.dtype, run: ops.Run) -> None:
-        self._vae, self._run = vae, run
+    def __init__(self, vae: AutoencoderKLMiniMaxH3Image, dtype: torch.dtype) -> None:
+        self._vae = vae
+        self._dtype = dtype
+        self._converted: dict[Conv3d | GroupNorm, tuple[Tensor, Tensor]] = {}
 
-        @functools.cache
-        def weights(layer: Any) -> tuple[Tensor, Tensor]:
-            if layer.weight.ndim == 1:
-                return layer.weight.to(dtype), layer.bias.to(dtype)
-            # A causal convolution pads one frame with zeros before it, so only its kernel's last slice counts.
-            order = torch.channels_last if layer.weight.is_cuda else torch.contiguous_format
-            return layer.weight[:, :, -1].to(dtype).contiguous(memory_format=order), layer.bias.to(dtype)
+    def _weights(self, layer: Conv3d | GroupNorm) -> tuple[Tensor, Tensor]:
+        """The layer's weight and bias, converted once for all the batches."""
+        if layer not in self._converted:
+            weight: Tensor = layer.weight
+            if isinstance(layer, Conv3d):
+                # A causal convolution pads one frame with zeros before it, so only its kernel's last slice counts.
+                weight = _in_fastest_order(weight[:, :, -1].to(self._dtype))
+            assert layer.bias is not None
+            self._converted[layer] = weight.to(self._dtype), layer.bias.to(self._dtype)
+        return self._converted[layer]
 
-        self._weights = weights
-
-    def _conv(self, layer: Any, x: Tensor) -> Tensor:
+    def _conv(self, layer: Conv3d, x: Tensor) -> Tensor:
         return F.conv2d(x, *self._weights(layer), layer.stride[1:])
 
-    def _norm(self, norm: Any) -> tuple[Any, ...]:
-        return norm.num_groups, *self._weights(norm), norm.eps, self._vae.encoder.conv_in.spatial_padding_mode
+    def _padded(self, x: Tensor, sides: tuple[int, ...]) -> Tensor:
+        return _in_fastest_order(F.pad(x, sides, self._vae.encoder.conv_in.spatial_padding_mode))
 
-    def _unbiased(self, conv: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The convolution's result, and the bias that the next kernel adds to it."""
-        weight, bias = self._weights(conv)
-        return F.conv2d(x, weight), bias
-
-    def _activated(self, norm: Any, terms: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """`terms` are x alone, or a residual block's three that are yet to be added. Gives x too."""
-        if len(terms) == 1:
-            return terms[0], self._run(ops.activated, terms[0], None, *self._norm(norm))
-        return self._run(ops.add_activated, *terms, *self._norm(norm))
+    def _activated(self, norm: GroupNorm, x: Tensor) -> Tensor:
+        """The group norm and SiLU, padded for the next convolution."""
+        normed = F.group_norm(x, norm.num_groups, *self._weights(norm), norm.eps)
+        return self._padded(F.silu(normed, inplace=True), ALL_SIDES)
 
     def __call__(self, x: Tensor) -> Tensor:
-        encoder, run, mode = self._vae.encoder, self._run, self._vae.encoder.conv_in.spatial_padding_mode
-        terms: tuple[Tensor, ...] = (self._conv(encoder.conv_in, ops.padded(x, (1, 1, 1, 1), mode)),)
+        encoder = self._vae.encoder
+        x = self._conv(encoder.conv_in, self._padded(x, ALL_SIDES))
         for level in encoder.down_blocks:
             for block in level.resnets:
-                (x, h), terms = self._activated(block.norm1, terms), ()
-                h = run(ops.activated, *self._unbiased(block.conv1, h), *self._norm(block.norm2))
-                x = x if block.conv_shortcut is None else self._conv(block.conv_shortcut, x)
-                terms = x, *self._unbiased(block.conv2, h)
-                del x, h
+                branch = self._conv(block.conv1, self._activated(block.norm1, x))
+                branch = self._activated(block.norm2, branch)
+                if block.conv_shortcut is not None:
+                    x = self._conv(block.conv_shortcut, x)
+                x = self._conv(block.conv2, branch).add_(x)
+                del branch
             for step in level.downsamplers or ():
-                x = run(ops.add_padded, *terms, mode) if step.spatial_stride == 2 else run(ops.added, *terms)
-                terms = (self._conv(step.conv, x),)
-        x = self._conv(encoder.conv_out, self._activated(encoder.norm_out, terms)[1])
+                if step.spatial_stride == 2:
+                    x = self._padded(x, RIGHT_AND_BOTTOM)
+                x = self._conv(step.conv, x)
+        x = self._conv(encoder.conv_out, self._activated(encoder.norm_out, x))
         return self._conv(self._vae.quant_conv, x)
+
+
+def _in_fastest_order(x: Tensor) -> Tensor:
+    """With the channels last on CUDA, where cuDNN would otherwise transpose it twice."""
+    return x.contiguous(memory_format=torch.channels_last if x.is_cuda else torch.contiguous_format)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from ..devices import Pacer
 from ..sampling.solvers import Denoise, estimate
+from ..size import Size
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 CHART_SIDE, PATCHES = 448, 7
@@ -22,13 +23,14 @@ class Previewer:
     def fit(encode: Convert, decode: Convert) -> torch.Tensor:
         """The weight: the linear map from this VAE's latents to colours, fitted on a colour chart.
 
-        The chart goes through the VAE twice, which leaves latents such as it really makes. Others give a tint.
+        The chart is encoded, decoded and encoded again. A fit on the first latent gives previews a tint.
         """
         colours = torch.rand(1, 3, PATCHES, PATCHES, generator=torch.Generator().manual_seed(0))
-        chart = F.interpolate(colours.mul_(3).sub_(1).clamp_(0.05, 0.95).mul_(255), size=CHART_SIDE)
-        latent = encode(decode(encode(chart[0].permute(1, 2, 0).byte().contiguous())))
-        height, width = latent.shape[2:]
-        pixels = F.adaptive_avg_pool2d(decode(latent).permute(2, 0, 1).float(), (height, width)).flatten(1).T
+        saturated = colours.mul_(3).sub_(1).clamp_(0.05, 0.95).mul_(255)
+        chart = F.interpolate(saturated, size=CHART_SIDE)[0].permute(1, 2, 0).byte().contiguous()
+        latent = encode(decode(encode(chart)))
+        decoded = decode(latent).permute(2, 0, 1).float()
+        pixels = F.adaptive_avg_pool2d(decoded, Size.of(latent).shape).flatten(1).T
         inputs = F.pad(latent[0].flatten(1).T, (0, 1), value=1.0)
         ridge = 1e-3 * len(inputs) * torch.eye(inputs.shape[1])
         return torch.linalg.pinv(inputs.T @ inputs + ridge) @ inputs.T @ pixels

@@ -1,93 +1,138 @@
-"""The fast VAE decoder: stock's tiles, in batches, blended in one pass."""
+"""The fast VAE decoder: diffusers' tiles, in batches, blended in one pass."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from diffusers import AutoencoderKLMiniMaxH3Image
+from diffusers.models.autoencoders.autoencoder_kl_minimax_h3_image import (
+    MiniMaxH3ImageAttention,
+    MiniMaxH3ImageTransformerBlock,
+)
 
-from ..kernels import vae_ops as ops
 from ..kernels.kernel_set import KernelSet
+from ..kernels.vae_ops import DecoderOps
 from ..modules import Call
+from ..size import Size
 
+Tensor = torch.Tensor
 TILE, OVERLAP = 256, 64  # the decoder's positions are relative to its tile, so these cannot be tuned
 BATCH = 8  # fixed, since rounding depends on a matmul's row count
 # Given a way to make batch i and every batch's shape, it yields them in order. Other workers may make some.
-Share = Callable[[Callable[[int], torch.Tensor], Sequence[tuple[int, ...]]], Iterator[torch.Tensor]]
+Share = Callable[[Callable[[int], Tensor], Sequence[tuple[int, ...]]], Iterator[Tensor]]
 
 
-def count(height: int, width: int) -> int:
-    return math.prod(max(1, math.ceil((side - OVERLAP) / (TILE - OVERLAP))) for side in (height, width))
+@dataclass(frozen=True)
+class Ramp:
+    """A tile along one axis of the picture."""
+
+    start: int
+    weights: Tensor  # for each of its pixels
+
+    @property
+    def pixels(self) -> slice:
+        return slice(self.start, self.start + len(self.weights))
+
+    def latent_pixels(self, ratio: int) -> slice:
+        return slice(self.pixels.start // ratio, self.pixels.stop // ratio)
 
 
-def ramps(vae: Any, length: int) -> list[tuple[int, torch.Tensor]]:
-    """Along one axis, each tile's start and weights. At every pixel they add up to 1.
+def count(width: int, height: int) -> int:
+    """The tiles of a picture."""
+    return math.prod(max(1, math.ceil((side - OVERLAP) / (TILE - OVERLAP))) for side in (width, height))
 
-    Stock blends a tile with unblended neighbours, which leaves a step where overlaps cross. The product of two
+
+def ramps(vae: AutoencoderKLMiniMaxH3Image, length: int, device: torch.device) -> list[Ramp]:
+    """The tiles along one axis. At every pixel their weights add up to 1.
+
+    diffusers blends a tile with unblended neighbours, which leaves a step where overlaps cross. The product of two
     ramps is the same everywhere else, and smooth there too.
     """
     starts, sizes, overlaps = vae._split_tiles(length, TILE, OVERLAP)
-    weights, total = [torch.ones(size) for size in sizes], torch.zeros(length)
-    for before, after, overlap in zip(weights, weights[1:], overlaps, strict=False):
+    tiles = [Ramp(start, torch.ones(size)) for start, size in zip(starts, sizes, strict=True)]
+    for before, after, overlap in zip(tiles, tiles[1:], overlaps, strict=False):
         rise = torch.arange(overlap) / overlap
-        before[-overlap:] *= 1 - rise
-        after[:overlap] *= rise
-    for start, weight in zip(starts, weights, strict=True):
-        total[start : start + len(weight)] += weight
-    return [(start, weight / total[start : start + len(weight)]) for start, weight in zip(starts, weights, strict=True)]
+        before.weights[-overlap:] *= 1 - rise
+        after.weights[:overlap] *= rise
+    total = torch.zeros(length)
+    for tile in tiles:
+        total[tile.pixels] += tile.weights
+    return [Ramp(tile.start, (tile.weights / total[tile.pixels]).to(device)) for tile in tiles]
 
 
 def decode(
-    vae: Any, z: torch.Tensor, kernels: KernelSet, tick: Callable[[int], None], share: Share | None = None
-) -> torch.Tensor:
-    """[1, 3, height, width] in fp32, in the VAE's own normalisation."""
-    step = vae.spatial_compression_ratio
-    image = torch.zeros(1, vae.decoder.out_channels, z.shape[2] * step, z.shape[3] * step, device=z.device)
-    axes = [[(start, weight.to(z.device)) for start, weight in ramps(vae, side)] for side in image.shape[2:]]
-    places = list(itertools.product(*axes))
-    height, width = (len(axis[0][1]) for axis in axes)
-    blocks, head = vae.decoder.transformer_blocks, vae.decoder.proj_out
-    vae.decoder.transformer_blocks = torch.nn.ModuleList([Call(functools.partial(_blocks, [*blocks], kernels))])
+    vae: AutoencoderKLMiniMaxH3Image,
+    z: Tensor,
+    kernels: KernelSet,
+    tick: Callable[[int], None],
+    share: Share | None = None,
+) -> Tensor:
+    """[1, 3, height, width] in fp32, in the VAE's own normalisation. It puts its own blocks into `vae`."""
+    decoder = vae.decoder
+    blocks = functools.partial(_blocks, list(decoder.transformer_blocks), kernels)
+    decoder.transformer_blocks = torch.nn.ModuleList([Call(blocks)])
+    head = decoder.proj_out
     head.forward = functools.partial(kernels.linear, weight=head.weight, bias=head.bias)
-    z = vae.post_quant_conv(z)
+
+    ratio = vae.spatial_compression_ratio
+    size = Size.of(z).times(ratio)
+    downs = ramps(vae, size.height, z.device)
+    acrosses = ramps(vae, size.width, z.device)
+    places = list(itertools.product(downs, acrosses))
     batches = [places[first : first + BATCH] for first in range(0, len(places), BATCH)]
+    z = vae.post_quant_conv(z)
 
-    def make(index: int) -> torch.Tensor:
-        corners = [(y // step, x // step) for (y, _), (x, _) in batches[index]]
-        return vae.decoder(torch.cat([z[..., y : y + height // step, x : x + width // step] for y, x in corners]))
+    def make(index: int) -> Tensor:
+        latents = [z[..., down.latent_pixels(ratio), across.latent_pixels(ratio)] for down, across in batches[index]]
+        return decoder(torch.cat(latents))
 
-    shapes = [(len(batch), image.shape[1], height, width) for batch in batches]
+    tile_size = Size(len(acrosses[0].weights), len(downs[0].weights))
+    shapes = [(len(batch), decoder.out_channels, *tile_size.shape) for batch in batches]
     decoded = share(make, shapes) if share else map(make, range(len(batches)))
+    image = torch.zeros(1, decoder.out_channels, *size.shape, device=z.device)
     for batch in batches:
-        for tile, ((y, down), (x, across)) in zip(next(decoded), batch, strict=True):
-            image[0, :, y : y + height, x : x + width].addcmul_(tile, torch.outer(down, across))
+        for tile, (down, across) in zip(next(decoded), batch, strict=True):
+            image[0, :, down.pixels, across.pixels].addcmul_(tile, torch.outer(down.weights, across.weights))
         tick(len(batch))
     return image
 
 
-def _blocks(blocks: Sequence[Any], kernels: KernelSet, x: torch.Tensor, rope: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Stock's blocks with the same fp32 residual, but in place, and with each add joined to the norm after it."""
-    run, x = ops.runner(kernels.vae), x.float()
-    cos, sin = (table[0, :, 0].chunk(2, dim=1)[0].bfloat16() for table in rope)
+def _blocks(
+    blocks: Sequence[MiniMaxH3ImageTransformerBlock], kernels: KernelSet, tiles: Tensor, rope: Sequence[Tensor]
+) -> Tensor:
+    """diffusers' blocks with the same fp32 residual, but in place, and with each add joined to the norm after it."""
+    ops = DecoderOps(compiled=kernels.vae == "compiled")
+    x = tiles.float().flatten(0, 1)
+    # Each table holds its angles twice.
+    cos, sin = (table.flatten(0, 2).chunk(2, dim=1)[0].bfloat16().contiguous() for table in rope)
 
-    def linear(layer: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if kernels.vae == "compiled":
+    def linear(layer: torch.nn.Linear, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The layer's result, and its bias if the next kernel is to add that."""
+        if ops.compiled:
             return kernels.linear(x, layer.weight), layer.bias
         return kernels.linear(x, layer.weight, layer.bias), None
 
-    h = blocks[0].norm1(x).bfloat16()
-    for block, following in zip(blocks, [*blocks[1:], blocks[-1]], strict=True):
-        attention, (up, _, down), norm, next_norm = block.attn, block.ff.net, block.norm2, following.norm1
-        turn = cos, sin, attention.heads, attention.norm_q.eps  # neither q's norm nor k's has weights
-        q, k = (run(ops.rotated, *linear(layer, h), *turn) for layer in (attention.to_q, attention.to_k))
-        v = kernels.linear(h, attention.to_v.weight, attention.to_v.bias).view(q.shape)
-        h = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        h = h.transpose(1, 2).flatten(2)
-        del q, k, v
-        h = run(ops.add_norm, x, *linear(attention.to_out[0], h), block.scale1, norm.weight, norm.eps)
-        h = run(ops.gated, *linear(up.proj, h))
-        h = run(ops.add_norm, x, *linear(down, h), block.scale2, next_norm.weight, next_norm.eps)
-    return x
+    def attend(layer: MiniMaxH3ImageAttention, normed: Tensor) -> Tensor:
+        eps = layer.norm_q.eps  # neither q's norm nor k's has weights
+        q = ops.rotated(*linear(layer.to_q, normed), cos, sin, layer.heads, eps)
+        k = ops.rotated(*linear(layer.to_k, normed), cos, sin, layer.heads, eps)
+        v = kernels.linear(normed, layer.to_v.weight, layer.to_v.bias).view(q.shape)
+        by_tile = (part.unflatten(0, tiles.shape[:2]).transpose(1, 2) for part in (q, k, v))
+        return F.scaled_dot_product_attention(*by_tile).transpose(1, 2).reshape(len(x), -1)
+
+    hidden = blocks[0].norm1(x).bfloat16()
+    # The last block's add is joined to a norm whose result is not used.
+    next_norms = [block.norm1 for block in (*blocks[1:], blocks[-1])]
+    for block, next_norm in zip(blocks, next_norms, strict=True):
+        up, _, down = block.ff.net
+        hidden = attend(block.attn, hidden)
+        hidden = ops.add_norm(
+            x, *linear(block.attn.to_out[0], hidden), block.scale1, block.norm2.weight, block.norm2.eps
+        )
+        hidden = ops.gated(*linear(up.proj, hidden))
+        hidden = ops.add_norm(x, *linear(down, hidden), block.scale2, next_norm.weight, next_norm.eps)
+    return x.view(tiles.shape)

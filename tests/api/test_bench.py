@@ -41,7 +41,8 @@ def test_it_prints_a_table_and_json(capsys, monkeypatch):
         assert {"stock", "floor bf16", *(f"ours {p}" for p in bench.PRECISIONS)} <= case["results"].keys()
         errors = [case["results"][who]["error"] for who in benchmark.LIMITS]
         assert 0 < errors[0] < errors[1] < errors[2] < errors[3]
-    assert {"dense=native", "dense=widened"} <= {check["kernel"] for check in report["checks"]}
+    verdicts = {check["kernel"]: check["verdict"] for check in report["checks"]}
+    assert verdicts["dense=native"].startswith("agrees") and verdicts["sdpa=native"] == "agrees; in use"
     assert sum(line.startswith("| ours nvfp4 + LoRA") for line in table) == 2
 
 
