@@ -45,7 +45,8 @@ def measure(folder: Path, side: int, rounds: int) -> None:
     cores = os.sched_getaffinity(0)
     first, second = sorted(cores)[:2]
     at = Location("benchmark", build(Recipe(transformer=BLOCKS)).save(folder / "model"))
-    handle, vae = open_transformer(at), open_vae(at)
+    handle = open_transformer(at)
+    vae = open_vae(at)
     conditioning = encode(at.path)
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 2}'  # so one thread a worker, on any machine
     torch.set_num_threads(1)
@@ -65,7 +66,8 @@ def measure(folder: Path, side: int, rounds: int) -> None:
 
         for worker, core in zip(group.status(), (first, second), strict=True):
             pin(worker["pid"], core)
-        job, _ = alone().job, shared(1)  # these load the weights
+        job = alone().job  # this and the next load the weights
+        shared(1)
         sent = statistics.mean(worker["sent_bytes"] for worker in group.status())
         ways = {"one process": alone, "split, 1 picture": lambda: shared(1), "spread, 2 pictures": lambda: shared(2)}
         runs = [{name: timed(work) for name, work in ways.items()} for _ in range(rounds)]

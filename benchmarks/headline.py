@@ -66,7 +66,8 @@ def ours(server: Comfy, prompt: str, lora: bool = False, **settings: object) -> 
     if lora:
         nodes["lora"] = node("H3KilnLoRA", transformer=["transformer", 0], lora="style.safetensors", strength=1.0)
         nodes["sampler"]["inputs"]["transformer"] = ["lora", 0]
-    started, result = time.time(), server.run(nodes)
+    started = time.time()
+    result = server.run(nodes)
     if result.error:
         raise SystemExit(result.error)
     return result.finished - started

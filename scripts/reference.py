@@ -175,7 +175,8 @@ def section(name: str, node: dict) -> str:
 
     lines = [f"`{name}`. {node['description']}", "", "| Input | Takes | Default | Meaning |", "|---|---|---|---|"]
     for entry in inputs(node):
-        label, default = f"`{entry['name']}`", entry.get("default", "")
+        label = f"`{entry['name']}`"
+        default = entry.get("default", "")
         if "template" in entry:
             label = f"`{entry['name']}.{entry['options'][0]}` to `{entry['options'][-1]}`"
         if isinstance(default, bool):

@@ -30,7 +30,9 @@ def marks(image: Image.Image, scene: Scene) -> tuple[bool, bool]:
 
 
 def score(model: str, count: int) -> None:
-    rng, drawn, edited = random.Random(1), [], []
+    rng = random.Random(1)
+    drawn = []
+    edited = []
     with Kiln(model) as kiln:
         for seed in range(1000, 1000 + count):
             scene = Scene.draw(rng)

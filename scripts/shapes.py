@@ -37,7 +37,8 @@ class Scene:
     @classmethod
     def draw(cls, rng: random.Random, spread: float = 1.0) -> "Scene":
         """`spread` scales how far the place and size stray from the defaults."""
-        (colour, ground), shape = rng.sample(list(COLOURS), 2), rng.choice(SHAPES)
+        colour, ground = rng.sample(list(COLOURS), 2)
+        shape = rng.choice(SHAPES)
         x, y, radius = (spread * rng.uniform(-reach, reach) for reach in (28, 28, 12))
         return cls(shape, colour, ground, cls.x + x, cls.y + y, cls.radius + radius)
 

@@ -27,7 +27,8 @@ from diffusers.modular_pipelines.minimax_h3_image.before_denoise import (
 )
 from shapes import COLOURS, EDITS, PROMPTS, SHAPES, SIDE, Scene
 
-MEAN, STD = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
+STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 GRID, VISION_SIDE = SIDE // 16, 64
 SPREAD = 0.4  # of the pictures that it draws from text alone
 WORDS = [*COLOURS, *SHAPES]
@@ -77,7 +78,8 @@ class Muon(torch.optim.Optimizer):
         rate = self.param_groups[0]["lr"]
         for weight in self.param_groups[0]["params"]:
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight)).lerp_(weight.grad, 0.05)
-            update, tall = weight.grad.lerp(momentum, 0.95), weight.shape[0] > weight.shape[1]
+            update = weight.grad.lerp(momentum, 0.95)
+            tall = weight.shape[0] > weight.shape[1]
             x = (update.T if tall else update) / update.norm().clamp(min=1e-7)
             for _ in range(5):
                 gram = x @ x.T
@@ -94,7 +96,8 @@ def fit(name: str, model: torch.nn.Module, steps: int, rate: float, loss_at: Cal
     ]
     if hidden:
         optimisers.append(Muon([p for n, p in named if n in hidden]))
-    started, total = time.monotonic(), 0.0
+    started = time.monotonic()
+    total = 0.0
     for step in range(steps):
         loss = loss_at(step)
         loss.backward()
@@ -166,7 +169,8 @@ def nearest(scene: Scene, drawn: torch.Tensor) -> Scene:
     means = drawn.view(GRID // 2, GRID // 2, 3, 8, 2, 2)[:, :, :, 0].permute(0, 3, 1, 4, 2).reshape(GRID, GRID, 3)
     ground, colour = ((torch.tensor(COLOURS[n]) - MEAN.flatten()) / STD.flatten() for n in (scene.ground, scene.colour))
     found = F.threshold((means - ground) @ (colour - ground) / (colour - ground).square().sum(), 0.1, 0).clamp(max=1)
-    ideal, axis = F.avg_pool2d(scene.cover()[None], 16)[0], (torch.arange(GRID) + 0.5) * 16
+    ideal = F.avg_pool2d(scene.cover()[None], 16)[0]
+    axis = (torch.arange(GRID) + 0.5) * 16
     grown = float(found.sum() / ideal.sum()) ** 0.5
     x, y = (float(axis @ (found.sum(dim) / found.sum() - ideal.sum(dim) / ideal.sum())) for dim in (0, 1))
     return replace(scene, x=scene.x + x, y=scene.y + y, radius=scene.radius * grown) if 0.7 < grown < 1.4 else scene
@@ -191,7 +195,8 @@ class Lessons:
     def prompts(self, scenes: list[Scene], editing: bool) -> tuple[torch.Tensor, torch.Tensor]:
         if editing:
             bank = self.rng.choice(self.edits)
-            embeds, tags = torch.stack([bank[s.colour][0][self.rng.randrange(32)] for s in scenes]), bank["red"][1]
+            embeds = torch.stack([bank[s.colour][0][self.rng.randrange(32)] for s in scenes])
+            tags = bank["red"][1]
         else:
             embeds, tags = self.rng.choice(self.texts)
             embeds = embeds[[self.combos.index((s.shape, s.colour, s.ground)) for s in scenes]]
@@ -205,14 +210,12 @@ class Lessons:
 
     @staticmethod
     def velocity(model: Any, state: torch.Tensor, embeds: torch.Tensor, tags: torch.Tensor, head: int) -> torch.Tensor:
-        references = [(GRID, GRID)] * (state.shape[1] > (GRID // 2) ** 2)
+        references = [(GRID, GRID)] if state.shape[1] > (GRID // 2) ** 2 else []
         positions, kinds, image_rows, text_rows, held = build_image_packed_sequence(
             tags, references, GRID, GRID, (1, 2, 2), 0
         )
-        times, uses = (
-            torch.tensor([1 - SIGMAS[head], 0.999]),
-            torch.zeros_like(kinds).index_fill_(0, image_rows[:held], 1),
-        )
+        times = torch.tensor([1 - SIGMAS[head], 0.999])
+        uses = torch.zeros_like(kinds).index_fill_(0, image_rows[:held], 1)
         return model(state, embeds, times, uses, kinds, positions, image_rows, text_rows, head).sample[:, held:]
 
     def denoise(self, step: int) -> torch.Tensor:
@@ -222,7 +225,8 @@ class Lessons:
         self.drawn += not editing
         scenes = [Scene.draw(rng, spread) for _ in range(12 if editing else 16)]
         text = self.prompts(scenes, editing)
-        head, clean = rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5]), rows(scenes)
+        head = rng.choice([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5])
+        clean = rows(scenes)
         noise = torch.randn_like(clean)
         state = torch.lerp(clean, noise, SIGMAS[head])
         if editing:
@@ -236,7 +240,8 @@ class Lessons:
             return self.denoise(step)
         if not self.corrections:
             scenes = [Scene.draw(self.rng, 0) for _ in range(16)]
-            text, states = self.prompts(scenes, False), [torch.randn_like(rows(scenes))]
+            text = self.prompts(scenes, False)
+            states = [torch.randn_like(rows(scenes))]
             for head, (now, then) in enumerate(itertools.pairwise(SIGMAS)):
                 states.append(states[-1] + (now - then) * self.velocity(self.frozen, states[-1], *text, head))
             clean = rows(list(map(nearest, scenes, states[-1])))
