@@ -12,12 +12,13 @@ from ..engine.pictures.start import Start
 from ..engine.sampling.schedule import Schedule
 from ..errors import KilnError
 from ..pipeline import record
+from ..pipeline.inpainting import Inpainting
 from ..pipeline.job import Job, Result
 from ..pipeline.request import Request
 from .host import preflight
 from .host.conditioning import from_core
 from .host.model_management import to_intermediate
-from .host.progress import NodeProgress, to_image
+from .host.progress import NodeProgress
 from .host.vae import KilnVae, handle_of
 from .host.workers import Cluster, executor_for
 from .schedule import ScheduleChoice
@@ -48,15 +49,20 @@ def check_early(graph: preflight.Graph | None, cluster: Cluster | None, inputs: 
         known |= {"width": MULTIPLE, "height": MULTIPLE}  # Picture 1 is not known yet, so the smallest stands in
     job = _job(**known)
     if cluster is None:  # on a cluster, the memory that counts is the workers'
-        executor_for(None).check([job], progress)
+        executor_for(None).check(Inpainting(job).jobs, progress)
 
 
 def sample(items: Sequence[Inputs], cluster: Cluster | None, progress: NodeProgress) -> list[Output]:
     """The outputs for each set of inputs."""
-    results = executor_for(cluster).run([_job(**inputs) for inputs in items], progress)
+    plans = [Inpainting(_job(**inputs)) for inputs in items]
+    results = executor_for(cluster).run([job for plan in plans for job in plan.jobs], progress)
     for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
         progress.warn(warning)
-    return [_output(result, inputs.get("start")) for result, inputs in zip(results, items, strict=True)]
+    remaining = iter(results)
+    return [
+        _output(plan, [next(remaining) for _ in plan.jobs], inputs.get("start"))
+        for plan, inputs in zip(plans, items, strict=True)
+    ]
 
 
 def _job(
@@ -81,19 +87,11 @@ def _job(
     return Job(transformer, vae_handle, conditioning, request, start=begun, upscaler=schedule.upscaler)
 
 
-def _output(result: Result, start: torch.Tensor | Latent | None) -> Output:
-    image = with_provenance(to_intermediate(_pixels(result, start)), record.of_result(result))
-    return Output(image, {"samples": to_intermediate(result.latents)}, _summary(result.job))
-
-
-def _pixels(result: Result, start: Any) -> torch.Tensor:
-    """What was not to change keeps even the values that 8 bits cannot hold."""
-    image, job = to_image(result.pixels), result.job
-    if not isinstance(start, torch.Tensor) or start.shape[1:] != image.shape[1:] or not job.start:
-        return image
-    if not job.schedule.steps:
-        return image.copy_(start)
-    return image if job.start.mask is None else torch.where(job.start.mask[..., None] == 0, start.to(image), image)
+def _output(plan: Inpainting, results: Sequence[Result], start: torch.Tensor | Latent | None) -> Output:
+    """Where the start was cut up, the latent and the summary are its first cut-out's."""
+    first = results[0]
+    image = with_provenance(to_intermediate(plan.image(results, start)), record.of_result(first))
+    return Output(image, {"samples": to_intermediate(first.latents)}, _summary(first.job))
 
 
 def _summary(job: Job) -> str:

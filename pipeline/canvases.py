@@ -1,13 +1,12 @@
 """How large a picture may be, and the canvas that it is generated on."""
 
-from ..engine.pictures.sizes import MAX_MEGAPIXELS, MAX_RATIO, MEGAPIXEL, size_for
+from ..engine.pictures.sizes import FOLLOWED_MEGAPIXELS, MAX_MEGAPIXELS, MAX_RATIO, MEGAPIXEL, size_for, too_thin
 from ..engine.size import Size
 from ..errors import KilnError
 
 MAX_TILED_MEGAPIXELS = 256
 # MiniMax gives the model's range as 4 to 20 MP, and its best as 16.
 BEST_MEGAPIXELS, INTENDED_MEGAPIXELS = 16, 20
-FOLLOWED_MEGAPIXELS = 24  # up to which a picture is edited at its own size
 
 
 def megapixels(size: Size) -> float:
@@ -20,7 +19,7 @@ def check_typed(size: Size, tiled: bool = False) -> None:
     if megapixels(size) > limit:
         remedy = "Lower the width and height" if tiled else "Lower the width and height, or refine it with tile_size"
         raise KilnError(f"{_too_large(size, limit)} {remedy}.")
-    if _too_thin(size):
+    if too_thin(size):
         raise KilnError(f"{size} is thinner than {MAX_RATIO}:1, a canvas's limit. Bring width and height closer.")
 
 
@@ -29,7 +28,7 @@ def check_followed(size: Size) -> None:
     why = "The size follows the picture unless you give one."
     if megapixels(size) > MAX_TILED_MEGAPIXELS:
         raise KilnError(f"{why} {_too_large(size, MAX_TILED_MEGAPIXELS)} Give a smaller size, or shrink the picture.")
-    if _too_thin(size):
+    if too_thin(size):
         raise KilnError(f"{why} {size} is thinner than {MAX_RATIO}:1, a canvas's limit. Crop or pad the picture.")
 
 
@@ -37,7 +36,7 @@ def within_reach(followed: Size) -> Size:
     """The size at which to edit a picture. Attention grows with the square of the area, and large photos are common."""
     if megapixels(followed) <= FOLLOWED_MEGAPIXELS:
         return followed
-    return Size(*size_for(followed, BEST_MEGAPIXELS))
+    return size_for(followed, BEST_MEGAPIXELS)
 
 
 def is_reduced(size: Size, canvas: Size) -> bool:
@@ -51,10 +50,6 @@ def rounded(size: Size, min_canvas: int, multiple: int) -> Size:
 
     height, width = get_image_canvas_size(size.height, size.width, min_canvas**2, multiple)
     return Size(width, height)
-
-
-def _too_thin(size: Size) -> bool:
-    return max(size) > MAX_RATIO * min(size)
 
 
 def _too_large(size: Size, limit: int) -> str:

@@ -138,9 +138,11 @@ def run_job(
     stage = needs.of_decoding(job, device)
     share = sharing.share if sharing else None
     decoded = vae_stages.decode(job.vae, sampled.latents, job.size, stage, kernels, device, progress, share)
+    if job.start:
+        job.start.restore(decoded.pixels, changed=bool(job.schedule.steps))
     return Result(
         job.replace(warnings=tuple(warnings)),
-        vae_stages.paste_back(job, decoded.pixels),
+        decoded.pixels,
         sampled.latents,
         transformer.describe_kernels(kernels),
         [*sampled.stages, *decoded.stages],

@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 
 from ..engine.conditioning import Conditioning, EncoderIdentity, Outline
-from ..engine.pictures.masks import Crop
 from ..engine.pictures.start import Start
 from ..engine.sampling.schedule import Schedule
 from ..engine.sampling.tiles import Tiling
@@ -51,7 +50,6 @@ class Job:
     vae: "VaeHandle"
     conditioning: "Conditioning | Encoding | Outline"  # a job with only an outline can be checked, but not run
     request: Request
-    crop: Crop | None = None  # where the picture is pasted back
     warnings: tuple[str, ...] = ()
     start: Start | None = None
     upscaler: Component | None = None
@@ -225,8 +223,6 @@ class Job:
         embeddings = 2 * self.outline.tokens * self.outline.encoder.width
         references = 3 * sum(size.area for size in self.outline.references)
         tensors = [self.start.pixels, self.start.latents, self.start.mask] if self.start else []
-        if self.crop:
-            tensors += [self.crop.source, self.crop.mask]
         return embeddings + references + sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 

@@ -6,14 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 
 from ..engine.conditioning import BOTH, Conditioning
 from ..engine.kernels.kernel_set import KernelSet
-from ..engine.pictures import masks
+from ..engine.pictures.references import resize
 from ..engine.pictures.sizes import MULTIPLE
 from ..engine.progress import Progress
 from ..engine.sampling.solvers import Origin
@@ -30,12 +28,6 @@ from ..memory.stage_stats import STAGE_STATS, Stage
 from ..memory.stages import holding, retry_once
 from . import needs
 from .job import Job
-
-
-def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
-    if Size.of_pixels(pixels) == size:
-        return pixels
-    return torch.from_numpy(np.array(Image.fromarray(pixels.numpy()).resize(size, Image.Resampling.LANCZOS)))
 
 
 def encode_picture(
@@ -99,23 +91,6 @@ def encode_start(job: Job, device: torch.device, progress: Progress) -> list[Ori
         mask = None if start.mask is None else F.adaptive_max_pool2d(start.mask[None], job.latent.shape)
         origins.append(Origin(latent, mask))
     return origins * (job.request.batch_size // len(origins))
-
-
-@torch.inference_mode()
-def paste_back(job: Job, pixels: torch.Tensor) -> torch.Tensor:
-    """What was not to change gets its own pixels again."""
-    if job.crop:
-        stitched = (masks.stitch(picture[None].float().div_(255), job.crop) for picture in pixels)
-        # Rounded down, as ComfyUI's Save Image does, so that a soft mask gives the graph's bytes.
-        return torch.cat([picture.mul_(255).clamp_(0, 255).byte() for picture in stitched])
-    for index, picture in enumerate(pixels if job.start else ()):
-        start = job.start.item(index)  # type: ignore[union-attr]
-        if start.pixels is not None and not job.schedule.steps:
-            picture.copy_(resize(start.pixels[0], job.size))
-        elif start.pixels is not None and start.mask is not None:
-            mask = F.interpolate(start.mask[None], job.size[::-1], mode="area")[0, 0, ..., None]
-            picture.copy_(torch.lerp(resize(start.pixels[0], job.size).float(), picture.float(), mask).round_())
-    return pixels
 
 
 def previewer(vae: VaeHandle, kernels: KernelSet | None, device: torch.device, progress: Progress) -> Previewer:
