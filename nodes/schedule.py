@@ -31,9 +31,10 @@ class H3KilnSchedule(Node):
             category=CATEGORY,
             description="Fewer steps, drafts at half the side, tiles, LCM or your own sigmas.",
             inputs=[
-                setting("steps"),
-                setting("draft_steps"),
-                setting("method"),
+                # A graph that leaves out steps gets a few-step LoRA's own count.
+                setting("steps", optional=True),
+                setting("draft_steps", optional=True),
+                setting("method", optional=True),
                 io.Sigmas.Input("sigmas", optional=True, tooltip=sigmas),
                 setting("spacing", optional=True, advanced=True),
                 UpscalerType.Input("upscaler", optional=True, tooltip="Enlarges the draft, in place of interpolation."),
