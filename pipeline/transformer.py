@@ -14,13 +14,11 @@ from ..engine.progress import Progress
 from ..engine.sampling.denoiser import RunnerFactory, Transformer
 from ..engine.weights import Block, Weights
 from ..loaders.handles import Adapter
-from ..memory import estimates, stages
+from ..memory import stages
 from ..memory.kernel_cache import choose_kernels
 from ..memory.stage_stats import STAGE_STATS, Stage
 from . import needs
 from .workload import Workload
-
-PROBE_ROWS = 2048
 
 
 @dataclass
@@ -70,19 +68,16 @@ def kernels_for(
     if workload.request.kernels != "fast":
         return None
     handle = workload.transformer
-    config, component = handle.config, handle.component
-
-    def make_room() -> None:
-        # By now the encoder may have filled a small card, and a GPU's trial runs a block of the model's widths.
-        if device.type == "cuda":
-            room = estimates.sampling(config, PROBE_ROWS, "bf16", None, device)
-            room += max(unit.nbytes for unit in component.units.values())
-            with stages.room_for_work(room, device):
-                pass
-
-    attention = workload.request.attention
-    lora = bool(handle.adapters)
-    kernels = choose_kernels(device, config, component.precision, attention, progress, forced, make_room, lora)
+    kernels = choose_kernels(
+        device,
+        handle.config,
+        handle.component.precision,
+        workload.request.attention,
+        progress,
+        forced,
+        lora=bool(handle.adapters),
+        vae=workload.vae.config if workload.vae else None,
+    )
     for note in kernels.notes:
         progress.warn(note)
     return kernels
