@@ -7,7 +7,6 @@ from comfy_api.latest import io
 
 from ..errors import KilnError
 from ..pipeline.request import Request
-from .encode import encoded
 from .host import model_management
 from .host.clip import KilnClip
 from .host.conditioning import to_core
@@ -99,11 +98,8 @@ class H3KilnToConditioning(Node):
         from ..pipeline.vae_stages import encode_references
 
         canvas = request.canvas(request.size(conditioning.outline.first_picture), 32)
-        conditioning, followed, posteriors = (
-            encoded(conditioning, progress),
-            canvas if request.follows_picture else None,
-            [],
-        )
+        followed = canvas if request.follows_picture else None
+        posteriors = []
         if vae is not None:
             posteriors = encode_references(
                 handle_of(vae), conditioning, followed, True, model_management.device(), progress

@@ -18,12 +18,13 @@ from ...engine.sampling.schedule import Schedule
 from ...engine.size import Size
 from ...errors import KilnError
 from ...loaders.handles import TransformerHandle
-from ...memory.stage_stats import STAGE_STATS
-from ...pipeline import needs, sampling
+from ...memory.stages import retry_once
 from ...pipeline.canvases import check_typed
 from ...pipeline.job import check_width
 from ...pipeline.request import MAX_SIGMAS
 from ...pipeline.scheduling import check_sigmas, plan_schedule
+from ...pipeline.transformer import entered
+from ...pipeline.workload import Workload
 from . import conditioning, model_management
 from .progress import CoreNodeProgress
 
@@ -165,22 +166,17 @@ def outer_sample(
             :, :, None
         ]
 
-    def work(model: Transformer) -> Tensor:
-        run.model, patcher.model.run = model, run
-        try:
-            with contextlib.closing(run):
-                return check_finite(proceed(noise, latent, sampler, sigmas, *rest, **options), "transformer")
-        finally:
-            patcher.model.run = None
+    size = Size.of(latent)
+    context_tokens = max(prompt.tokens for prompt in prompts)
+    workload = Workload(handle, request, context_tokens, size.times(16), size, pictures=len(latent), together=True)
 
-    kernels, tokens = (
-        sampling.kernels_for(handle, request, device, progress),
-        latent[0, 0].numel() // 4 + max(p.tokens for p in prompts),
-    )
-    stage = needs.of_transformer(handle, tokens, True, kernels, device)
-    stage = dataclasses.replace(stage, working=stage.working + 64 * latent.numel())  # the sampler's own latents
-    result = sampling.with_transformer(handle, stage, kernels, device, progress, work)
-    STAGE_STATS.close_run(
-        {"tokens": tokens, "kernels": {"path": request.kernels, **(kernels.describe() if kernels else {})}}
-    )
-    return result
+    def attempt() -> Tensor:
+        with entered(workload, device, progress) as inside, contextlib.closing(run):
+            run.model = inside.model
+            patcher.model.run = run
+            try:
+                return check_finite(proceed(noise, latent, sampler, sigmas, *rest, **options), "transformer")
+            finally:
+                patcher.model.run = None
+
+    return retry_once(attempt)

@@ -51,9 +51,9 @@ class KilnVae:
         progress, device = CoreNodeProgress(), model_management.device()
         size = Size.of(latents).times(self.downscale_ratio)
         stage = needs.of_vae(self.handle, "decoder", size, True, device, estimates.results(size, len(latents)))
-        kernels = kernel_cache.choose_kernels(device, None, "bf16", "exact", progress)
-        pixels = vae_stages.decode(self.handle, latents.float(), size, stage, kernels, device, progress)
-        return to_image(pixels)
+        kernels = kernel_cache.choose_kernels(device, None, "bf16", "exact", progress, vae=self.handle.config)
+        decoded = vae_stages.decode(self.handle, latents.float(), size, stage, kernels, device, progress)
+        return to_image(decoded.pixels)
 
     def encode_tiled(self, pixels: torch.Tensor, **tiling: Any) -> torch.Tensor:
         _explain_tiling()
