@@ -69,10 +69,6 @@ def _weights_read(phrases: Sequence[Phrase]) -> list[str]:
     return lines
 
 
-def encoded(conditioning: Conditioning, progress: NodeProgress) -> Conditioning:
-    return conditioning
-
-
 class H3KilnEncode(Node):
     ABOUT_INPUTS = f" It takes {MAX_PICTURES} pictures at most, as images.{SOCKETS[0]} to images.{SOCKETS[-1]}."
 
