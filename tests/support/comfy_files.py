@@ -10,18 +10,25 @@ import torch
 import torch.nn.functional as F
 from checkpoints import SIGMAS
 from comfy_kitchen.tensor import int8, w4a8_int8
+from comfy_kitchen.tensor.convrot_w4a4 import TensorCoreConvRotW4A4Layout
 from comfy_kitchen.tensor.fp8 import TensorCoreFP8Layout
+from comfy_kitchen.tensor.mxfp8 import TensorCoreMXFP8Layout
 from comfy_kitchen.tensor.nvfp4 import TensorCoreNVFP4Layout
 
 FP8 = torch.float8_e4m3fn
 DTYPES = {torch.int64: "I64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", FP8: "F8_E4M3"}
-DTYPES |= {torch.int8: "I8", torch.uint8: "U8"}
+DTYPES |= {torch.int8: "I8", torch.uint8: "U8", torch.float8_e8m0fnu: "F8_E8M0"}
 DIT_METADATA = {"config": json.dumps({"transformer": {"pdd_steps": 6, "pdd_sigmas": SIGMAS}})}
 ROTATED = {"convrot": True, "convrot_groupsize": 256}
 FORMATS = {
     "int8": ({"format": "int8_tensorwise", **ROTATED}, int8.TensorWiseINT8Layout, {"per_channel": True, **ROTATED}),
     "rows": ({"format": "int8_tensorwise"}, int8.TensorWiseINT8Layout, {"per_channel": True}),
     "w4a8": ({"format": "asym_w4a8_int8"}, w4a8_int8.AsymW4A8Int8Layout, {}),
+    "w3a8": ({"format": "asym_w4a8_int8"}, w4a8_int8.AsymW4A8Int8Layout, {"bits": 3}),
+    "w5a8": ({"format": "asym_w4a8_int8"}, w4a8_int8.AsymW4A8Int8Layout, {"bits": 5}),
+    "w6a8": ({"format": "w6a8_int8", "group_size": 16, **ROTATED}, w4a8_int8.AsymW4A8Int8Layout, {"bits": 6}),
+    "w4a4": ({"format": "convrot_w4a4"}, TensorCoreConvRotW4A4Layout, {}),
+    "mxfp8": ({"format": "mxfp8"}, TensorCoreMXFP8Layout, {}),
     "fp8": ({"format": "float8_e4m3fn"}, TensorCoreFP8Layout, {}),
     "nvfp4": ({"format": "nvfp4", "full_precision_matrix_mult": True}, TensorCoreNVFP4Layout, {}),
 }
@@ -32,7 +39,8 @@ def save(path, tensors, metadata=None):
     rank = list(DTYPES).index if "model.embed_tokens.weight" in tensors else lambda _: 0
     header, end = {"__metadata__": metadata} if metadata else {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: (rank(item[1].dtype), item[0])):
-        span = [end, end := end + tensor.nbytes]
+        span = [end, end + tensor.nbytes]
+        end += tensor.nbytes
         header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -102,6 +110,20 @@ def pruned_dit(model):
     return out
 
 
+@torch.no_grad()
+def whole_dit(model):
+    """Unpruned: the time embedding and the AdaLN projections as they are, under the original names."""
+    w, out = model.state_dict(), pruned_dit(model)
+    del out["adaln_t_table"]
+    owners = {f"blocks.{i}": f"transformer_blocks.{i}.adaln_proj" for i in range(model.config.num_layers)}
+    for leaf in ("weight", "bias"):
+        for owner, source in (owners | {"final_layer": "norm_out"}).items():
+            out[f"{owner}.adaln_proj.linear.{leaf}"] = w[f"{source}.linear.{leaf}"].bfloat16()
+        out[f"time_embedder.proj_in.{leaf}"] = w[f"time_embedder.linear_1.{leaf}"]
+        out[f"time_embedder.proj_out.{leaf}"] = w[f"time_embedder.linear_2.{leaf}"]
+    return out
+
+
 def encoder(model):
     language, out = model.model.language_model, {}
     parts = {"model.embed_tokens": language.embed_tokens, "visual": model.model.visual}
@@ -141,9 +163,12 @@ def _shapes_only(rows, columns, kind):
     return {leaf: torch.empty(shape, dtype=dtype, device="meta") for leaf, (shape, dtype) in leaves.items()}
 
 
-def quantised(tensors, kind, pattern, awq=None):
+def quantised(tensors, kind, pattern, awq=None, group=None):
     """The file's tensors, and the plain ones that comfy-kitchen decodes them to."""
     marker, layout, options = FORMATS[kind]
+    if group:  # as some tools state it
+        marker = {"format": marker["format"], "params": {"convrot": True, "convrot_groupsize": group}}
+        options = options | {"convrot_groupsize": group}
     stored, decoded = dict(tensors), dict(tensors)
     for name in filter(re.compile(pattern).fullmatch, tensors):
         weight, layer, scale = tensors[name].float(), name.removesuffix(".weight"), 1
