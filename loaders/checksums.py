@@ -3,32 +3,48 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 PUBLISHED = Path(__file__).with_suffix(".txt")
+CHUNK_BYTES = 2**26
+
+
+class PublishedFile(NamedTuple):
+    checksum: str
+    size: int
+    name: str
+
+
+def published() -> Iterator[PublishedFile]:
+    for line in PUBLISHED.read_text().splitlines():
+        if not line.startswith("#"):
+            checksum, size, name = line.split()
+            yield PublishedFile(checksum, int(size), name)
 
 
 def expected(path: Path) -> str | None:
-    """From the Hub's own record beside a download, or else from the published list."""
-    records = (
-        folder / ".cache/huggingface/download" / f"{path.relative_to(folder)}.metadata" for folder in path.parents[:2]
-    )
-    words = [
-        path.resolve().name,
-        *(word for record in records if record.is_file() for word in record.read_text().split()),
-    ]
-    if recorded := next((word for word in words if re.fullmatch("[0-9a-f]{64}", word)), None):
-        return recorded
-    rows = (line.split() for line in PUBLISHED.read_text().splitlines() if not line.startswith("#"))
-    by_name = {name: checksum for checksum, size, name in rows if int(size) == path.stat().st_size}
-    # A renamed file is still known by its size, unless several shards share it.
-    return by_name.get(path.name) or (by_name.popitem()[1] if len(by_name) == 1 else None)
+    """The file's checksum from the Hub's own record of the download, or else from the published list."""
+    words = [path.resolve().name]  # the Hub's cache names a file by its checksum
+    for folder in path.parents[:2]:
+        record = folder / ".cache/huggingface/download" / f"{path.relative_to(folder)}.metadata"
+        if record.is_file():
+            words += record.read_text().split()
+    for word in words:
+        if re.fullmatch("[0-9a-f]{64}", word):
+            return word
+    size = path.stat().st_size
+    same_size = {file.name: file.checksum for file in published() if file.size == size}
+    if len(same_size) == 1:  # a renamed file is still known by its size, unless several shards share it
+        return same_size.popitem()[1]
+    return same_size.get(path.name)
 
 
 def measure(path: Path, digest: "hashlib._Hash", advance: Callable[[int], object] = int) -> str:
+    """Feed the file to the digest, and give the result. `advance` is told each chunk's size."""
     with path.open("rb") as stream:
-        while chunk := stream.read(2**26):
+        while chunk := stream.read(CHUNK_BYTES):
             digest.update(chunk)
             advance(len(chunk))
             if hasattr(os, "posix_fadvise"):  # on unified memory, page cache left behind makes device allocations fail

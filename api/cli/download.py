@@ -5,15 +5,13 @@ import sys
 from pathlib import Path
 
 from ...errors import KilnError
+from ...loaders import published
 from ...loaders.comfyui import comfyui_folder
 from ...loaders.find import OFFICIAL, SUBFOLDERS
-from ...loaders.published import COMFY_SETS, OFFICIAL_GB
 
-SETS = {
-    "official": f"{OFFICIAL_GB} GB, for a GB10; the default",
-    **{name: f"{each.gigabytes} GB, for {each.suits}" for name, each in COMFY_SETS.items()},
-    "tokenizer": "a few MB, for single files without a ComfyUI",
-}
+TOKENIZER = "tokenizer"
+SETS = {name: f"{published.gigabytes(each.names)} GB, for {each.suits}" for name, each in published.SETS.items()}
+SETS[TOKENIZER] = "a few MB, for single files without a ComfyUI"
 NOTICE = f"""\
 The weights, Comfy-Org's copies included, are under the MiniMax-H3-Image Community License Agreement:
     https://huggingface.co/{OFFICIAL}/blob/main/LICENSE
@@ -28,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="official",
         choices=SETS,
         metavar="SET",
-        help=", ".join(f"{name} ({text})" for name, text in SETS.items()),
+        help=", ".join(f"{name} ({text})" for name, text in SETS.items()) + "; default: official",
     )
     parser.add_argument("--only", nargs="+", choices=tuple(SUBFOLDERS), help="fetch only these parts")
     parser.add_argument(
@@ -42,42 +40,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--accept-license", action="store_true", help="confirm the weights' licence without being asked"
     )
     parser.add_argument("--dry-run", action="store_true", help="list the files and their sizes, and fetch nothing")
+    for kind in SUBFOLDERS:
+        text = f"in place of a set: the {kind} as a workflow's loader names it, {OFFICIAL} or one of Comfy-Org's files"
+        parser.add_argument(f"--{kind}", metavar="NAME", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        return _download(args)
-    except KeyboardInterrupt:
-        print("\nStopped. Run the command again: the files that are complete are kept.", file=sys.stderr)
-        return 130
+    from ...loaders import download, hub
 
-
-def _download(args: argparse.Namespace) -> int:
-    from ...loaders import download
-
-    if args.only and args.set == "tokenizer":
-        raise KilnError("The tokenizer has no parts. Leave out --only.")
-    models = args.models_dir.expanduser().absolute() if args.models_dir else None
-    comfyui = comfyui_folder() if models is None and args.set != "official" else None
-    if comfyui and not (models := comfyui / "models").is_dir():
-        raise KilnError(f"{comfyui} has no models folder. Correct COMFYUI_PATH, or pass --models-dir.")
-    plan = download.plan(args.set, models, args.only or tuple(SUBFOLDERS), args.revision)
-    if args.dry_run:
-        for item in plan.items:
-            print(f"{item.size:>16,}  {item.name}")
-    print(f"{plan.repository} at {plan.commit[:8]}: {len(plan.items)} files, {_size(plan.size)}, into {plan.folder}")
-    print(f"Still to fetch: {_size(plan.missing)}")
-    if args.set == "official":
-        print("Smaller sets:", *(f"  {name}: {SETS[name]}" for name in COMFY_SETS), sep="\n")
-    download.check(plan)
+    names = _wanted(args)
+    models = _models_folder(args.models_dir, needed=set(names.values()) != {OFFICIAL})
+    if names:
+        plans = download.plan_models(names, models, args.revision)
+    else:
+        plans = [download.plan_tokenizer(models, args.revision)]
+    for plan in plans:
+        if args.dry_run:
+            print(*(f"{item.size:>16,}  {item.name}" for item in plan.items), sep="\n")
+        source = f"{plan.repository} at {plan.commit[:8]}"
+        print(f"{source}: {len(plan.items)} files, {_size(plan.size)}, into {plan.folder}")
+    print(f"Still to fetch: {_size(sum(plan.missing for plan in plans))}")
+    if OFFICIAL in names.values():
+        smaller = [name for name in published.SETS if name != "official"]
+        print("Smaller sets:", *(f"  {name}: {SETS[name]}" for name in smaller), sep="\n")
+    download.check(plans)
     print(f"\n{NOTICE}\n", flush=True)
     if args.dry_run:
         return 0
     if not args.accept_license and not _confirmed():
         raise KilnError("Nothing was downloaded. To accept the licence, answer yes or pass --accept-license.")
-    download.fetch(plan)
-    print(f"Done: every file in {plan.folder} that this set needs has the right checksum.")
+    try:
+        for plan in plans:
+            download.fetch(plan)
+    except KeyboardInterrupt:
+        print(f"\nStopped. {hub.RESUME}", file=sys.stderr)
+        return 130
+    print("Done: every file is there, and has the right checksum.")
     return 0
+
+
+def _wanted(args: argparse.Namespace) -> dict[str, str]:
+    """The models to fetch, by kind. There are none when only the tokenizer is wanted."""
+    named = {kind: getattr(args, kind) for kind in SUBFOLDERS if getattr(args, kind) is not None}
+    if named and (args.set != "official" or args.only):
+        raise KilnError(f"--{min(named)} names a model itself. Leave out the set and --only.")
+    if named:
+        return named
+    if args.set == TOKENIZER:
+        if args.only:
+            raise KilnError("The tokenizer has no parts. Leave out --only.")
+        return {}
+    names = published.SETS[args.set].names
+    return {kind: names[kind] for kind in args.only or names}
+
+
+def _models_folder(given: Path | None, needed: bool) -> Path | None:
+    """The one that was given or, if one is needed, ComfyUI's."""
+    if given:
+        return given.expanduser().absolute()
+    comfyui = comfyui_folder() if needed else None
+    if comfyui is None:
+        return None
+    if not (comfyui / "models").is_dir():
+        raise KilnError(f"{comfyui} has no models folder. Correct COMFYUI_PATH, or pass --models-dir.")
+    return comfyui / "models"
 
 
 def _confirmed() -> bool:

@@ -2,6 +2,7 @@ import errno
 import io
 import json
 import random
+import shlex
 import shutil
 import socket
 from pathlib import Path
@@ -12,7 +13,8 @@ from api_tools import command
 from huggingface_hub import constants, file_download, scan_cache_dir
 from stand_in_hub import COMMIT, Hub
 
-from h3_kiln.loaders import comfyui, download
+from h3_kiln.errors import KilnError
+from h3_kiln.loaders import comfyui, download, partial
 from h3_kiln.loaders.find import OFFICIAL, ModelFolders
 
 DIT = "transformer_diffusers/diffusion_pytorch_model-00001-of-00001.safetensors"
@@ -66,7 +68,7 @@ def hub(monkeypatch, tmp_path):
 
     monkeypatch.setattr(socket, "create_connection", only_to_the_stand_in)
     monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
-    monkeypatch.setattr(download, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr("h3_kiln.loaders.hub.PAUSES", (0, 0, 0))
     monkeypatch.delenv("COMFYUI_PATH", raising=False)
     monkeypatch.setattr(comfyui, "__file__", str(tmp_path / "pack/loaders/comfyui.py"))
     monkeypatch.chdir(tmp_path)
@@ -78,7 +80,7 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture
 def run(hub, capsys):
     def run(*words, accept=True):
-        status = command("download", *words, *["--accept-license"] * accept)
+        status = command("download", *words, *(["--accept-license"] if accept else []))
         return status, "".join(capsys.readouterr())
 
     return run
@@ -140,31 +142,86 @@ def test_a_dry_run_lists_and_writes_nothing(run, hub, tmp_path):
     assert not weights_sent(hub) and not any(tmp_path.iterdir())
 
 
-def test_an_interrupted_download_keeps_its_complete_files(run, hub):
-    hub.cut[last := "vae_diffusers/diffusion_pytorch_model.safetensors"] = 25_000
-    status, said = run("--only", "transformer", "vae")
-    assert status == 1 and "complete are kept" in said and (last, 25_000) in hub.requests
-    assert not (ModelFolders().find("vae", OFFICIAL).path / last).exists()
+VAE = "vae_diffusers/diffusion_pytorch_model.safetensors"
+
+
+@pytest.mark.parametrize("flags", [(), ("--models-dir", "models")], ids=["cache", "folder"])
+def test_an_interrupted_file_carries_on(run, hub, tmp_path, flags):
+    folders, words = ModelFolders({"diffusers": [tmp_path / "models/diffusers"]}), ("--only", "transformer", "vae")
+    hub.cut[VAE] = 25_000
+    status, said = run(*words, *flags)
+    assert status == 1 and "carries on" in said and hub.requests.count((VAE, 0)) == 1  # the retries kept its start too
+    assert not (folders.find("vae", OFFICIAL).path / VAE).exists()
 
     hub.cut, hub.requests = {}, []
-    assert run("--only", "transformer", "vae")[0] == 0 and hub.requests == [(last, 0)]
-    assert (ModelFolders().find("vae", OFFICIAL).path / last).read_bytes() == FILES[last]
+    status, said = run(*words, *flags)
+    assert status == 0 and "Still to fetch: 0.01 MB" in said and hub.requests == [(VAE, 25_000)]
+    assert (folders.find("vae", OFFICIAL).path / VAE).read_bytes() == FILES[VAE]
+    assert not list(tmp_path.rglob("*.incomplete*"))
+
+
+@pytest.mark.parametrize("trouble", ["the server ignores ranges", "the file has changed", "the part is damaged"])
+def test_a_part_that_cannot_be_carried_on_never_spoils_the_file(run, hub, tmp_path, trouble):
+    words, name = ("comfy-small", "--only", "vae", "--models-dir", tmp_path), SINGLES[2]
+    hub.cut[name] = 25_000
+    assert run(*words)[0] == 1
+    hub.cut.clear()
+    if trouble == "the server ignores ranges":
+        hub.ignores_ranges = True
+    elif trouble == "the file has changed":
+        hub.repositories[download.COMFY_ORG][name] = bytes(SIZE)
+    else:
+        next(tmp_path.glob("vae/*.incomplete")).write_bytes(bytes(100))
+        assert "wrong checksum and was discarded" in run(*words)[1]
+    assert run(*words)[0] == 0 and (tmp_path / name).read_bytes() == hub.repositories[download.COMFY_ORG][name]
+
+
+def test_two_commands_do_not_write_one_file(run, hub, tmp_path):
+    words = ("comfy-small", "--only", "vae", "--models-dir", tmp_path)
+    hub.cut[SINGLES[2]] = 25_000
+    run(*words)
+    with partial.writing(next(tmp_path.glob("vae/*.incomplete"))):
+        status, said = run(*words)
+    assert status == 1 and "Another command is writing" in said
+
+
+@pytest.mark.parametrize(
+    ("encoder", "transformer", "vae"),
+    [
+        (OFFICIAL, OFFICIAL, OFFICIAL),
+        (Path(SINGLES[4]).name, "My H3\\" + Path(SINGLES[0]).name.upper(), OFFICIAL),
+        (None, OFFICIAL, None),
+    ],
+)
+def test_the_one_advised_command_fetches_what_a_workflows_loaders_are_missing(run, tmp_path, encoder, transformer, vae):
+    folders = comfyui.model_folders(tmp_path / "my models")
+    missing = {
+        kind: name for kind, name in {"encoder": encoder, "transformer": transformer, "vae": vae}.items() if name
+    }
+    (advice,) = folders.download_advice(missing).splitlines()
+    _python, _pack, verb, *flags = shlex.split(advice.partition("run: ")[2])
+    assert verb == "download" and run(*flags)[0] == 0
+    found = {kind: folders.find(kind, name).path for kind, name in missing.items()}
+    assert len(list(found["transformer"].parent.iterdir())) == 1
+    assert not (found["transformer"] / "text_encoder").exists() or encoder == OFFICIAL
+
+
+def test_a_file_that_cannot_be_fetched_is_named_with_its_folder(run, tmp_path):
+    folders = comfyui.model_folders(tmp_path)
+    fetch, other = folders.download_advice({"transformer": "mine.gguf", "vae": Path(SINGLES[2]).name}).splitlines()
+    assert "(1 GB), run: " in fetch and f"mine.gguf: put it in {tmp_path / 'diffusion_models'}" in other
+    for name in ("mine.gguf", f"../{Path(SINGLES[0]).name}"):
+        status, said = run("--transformer", name, "--models-dir", tmp_path)
+        assert status == 1 and "cannot fetch. Choose one of" in said
+    for kind, folder in (("lora", "loras"), ("upscaler", "latent_upscale_models")):
+        with pytest.raises(KilnError, match=f"No {kind} is chosen. Put a .* in {tmp_path / folder}."):
+            folders.find(kind, "")
 
 
 def test_a_busy_hub_is_tried_again(run, hub):
     hub.busy[DIT] = 2
     status, said = run("--only", "transformer")
     assert status == 0 and said.count("The Hub failed (503)") == 2
-
-
-def test_a_file_too_large_for_http_comes_through_xet(run, hub, monkeypatch):
-    def xet_service(incomplete_path, xet_file_data, **_):
-        incomplete_path.write_bytes(FILES[xet_file_data.file_hash])
-
-    hub.xet = True
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
-    monkeypatch.setattr(file_download, "xet_get", xet_service)
-    assert run("--only", "transformer")[0] == 0 and not weights_sent(hub)
 
 
 def test_each_set_is_offered_with_its_size_and_card(run):
@@ -205,7 +262,7 @@ def test_refusals_name_their_remedy(run, hub, monkeypatch):
 
 
 def test_a_small_disk_is_refused_before_anything_is_fetched(run, hub, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=download.SPARE_BYTES + SIZE))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**28 + SIZE))
     status, said = run()
     assert status == 1 and "Make room" in said and not weights_sent(hub)
 
@@ -220,7 +277,7 @@ def test_a_disk_that_fills_on_the_way_is_named(run, monkeypatch, tmp_path):
         patch.setattr(
             Path,
             "open",
-            lambda path, mode="r", *a, **k: Filling(path, mode) if mode == "wb" else real(path, mode, *a, **k),
+            lambda path, mode="r", *a, **k: Filling(path, mode) if mode == "ab" else real(path, mode, *a, **k),
         )
         status, said = run(*words)
     assert status == 1 and "The disk is full" in said and run(*words)[0] == 0

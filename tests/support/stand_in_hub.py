@@ -28,7 +28,7 @@ class Hub(ThreadingHTTPServer):
         self.corrupt = set()
         self.busy = {}  # file -> how many more transfers of it get a 503
         self.error_code = None  # the Hub's own name for a refusal
-        self.xet = False
+        self.ignores_ranges = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -41,7 +41,8 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body) if length is None else length, **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def do_HEAD(self):
         self.do_GET()
@@ -61,10 +62,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(hub.refuse[name], **{"X_Error_Code": hub.error_code} if hub.error_code else {})
         if self.command == "HEAD":
             entry = listed(name, hub.repositories[match[2]][name])
-            xet = {"X_Xet_Hash": name, "X_Xet_Refresh_Route": f"{hub.url}/xet"} if hub.xet and "lfs" in entry else {}
-            return self.answer(
-                200, length=entry["size"], X_Repo_Commit=COMMIT, ETag=entry.get("lfs", entry)["oid"], **xet
-            )
+            return self.answer(200, length=entry["size"], X_Repo_Commit=COMMIT, ETag=entry.get("lfs", entry)["oid"])
         if hub.busy.get(name):
             hub.busy[name] -= 1
             return self.answer(503)
@@ -73,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
         data = hub.repositories[match[2]][name]
         if name in hub.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
-        first = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        first = 0 if hub.ignores_ranges else int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
         hub.requests.append((name, first))
         span = {"Content_Range": f"bytes {first}-{len(data) - 1}/{len(data)}"} if first else {}
         self.answer(206 if first else 200, data[first : hub.cut.get(name)], len(data) - first, **span)
