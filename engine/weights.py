@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -10,6 +10,8 @@ from .adapters import Branches
 from .size import Size
 
 Tensors = dict[str, torch.Tensor]
+USES = 3
+TEXT_TO_IMAGE, EDIT, REFERENCE = range(USES)  # along the `use` axis of `Tables`
 
 
 class Weights(Protocol):
@@ -18,7 +20,8 @@ class Weights(Protocol):
     def stream(self, names: Sequence[str]) -> Generator[Any, None, None]:
         """Yield the units in order. Let go of each before asking for the next, or it is held twice."""
 
-    def get(self, name: str) -> Any: ...
+    def get(self, name: str) -> Any:
+        """One unit. Its type follows from its name."""
 
 
 class Matrix(Protocol):
@@ -32,6 +35,8 @@ class Matrix(Protocol):
 
 @dataclass(frozen=True)
 class Dense:
+    """A matrix that is not quantised."""
+
     weight: torch.Tensor
     format: ClassVar[str] = "bf16"
 
@@ -62,19 +67,34 @@ class Block:
 
     def weight(self, part: str) -> torch.Tensor:
         """That part as a plain bf16 matrix."""
-        name, parts = next((name, parts) for name, parts in self.parts.items() if part in parts)
-        return getattr(self, name).dense().chunk(len(parts))[parts.index(part)]
+        for name, parts in self.parts.items():
+            if part in parts:
+                shares = getattr(self, name).dense().chunk(len(parts))
+                return shares[parts.index(part)]
+        raise KeyError(part)
+
+
+class Linear(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor
 
 
 @dataclass(frozen=True)
 class Stem:
     """The transformer's input and output layers."""
 
-    proj_in: tuple[torch.Tensor, torch.Tensor]  # weight and bias, fp32
-    context: tuple[torch.Tensor, torch.Tensor]
+    proj_in: Linear  # fp32
+    context: Linear
     refiner_norm: torch.Tensor
     norm_out: torch.Tensor
-    heads: Sequence[tuple[torch.Tensor, torch.Tensor]]  # one a step, fp32
+    heads: Sequence[Linear]  # one a step, fp32
+
+
+class Modulation(NamedTuple):
+    """What AdaLN gives at one timestep."""
+
+    blocks: torch.Tensor  # [layers, kinds of row, (shift, scale, gate) x 2, hidden]
+    final: torch.Tensor  # the last norm's, [(shift, scale), hidden]
 
 
 @dataclass(frozen=True)
@@ -92,19 +112,21 @@ class Tables:
     blocks_basis: torch.Tensor  # [layers, modality x 6 x hidden, rank + 1]
     final_basis: torch.Tensor
 
-    def at(self, step: int, edit: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each block's modulation, [layers, kinds, 6, hidden], and the last norm's."""
-        uses = slice(1, 3) if edit else slice(0, 1)
-        return self.blocks[:, step, uses].flatten(1, 2), self.final[step, uses.start]
+    def at(self, step: int, edit: bool) -> Modulation:
+        """The modulation at a step of the grid."""
+        uses = slice(EDIT, REFERENCE + 1) if edit else slice(TEXT_TO_IMAGE, TEXT_TO_IMAGE + 1)
+        return Modulation(self.blocks[:, step, uses].flatten(1, 2), self.final[step, uses.start])
 
-    def between(self, time: float, edit: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """The same at any timestep."""
+    def between(self, time: float, edit: bool) -> Modulation:
+        """The modulation at any timestep."""
         position = min(max(time, 0), 1) * (len(self.curve) - 1)
         below = min(int(position), len(self.curve) - 2)
         point = torch.lerp(self.curve[below], self.curve[below + 1], position - below)
         blocks = (self.blocks_basis @ point).bfloat16().view_as(self.blocks[:, 0, 0])
         final = (self.final_basis @ point).bfloat16().view_as(self.final[0, 0])
-        return torch.cat([blocks, self.blocks[:, 0, 2]], dim=1) if edit else blocks, final
+        if edit:  # the references have the same timestep at every step
+            blocks = torch.cat([blocks, self.blocks[:, 0, REFERENCE]], dim=1)
+        return Modulation(blocks, final)
 
 
 @dataclass(frozen=True)
@@ -140,7 +162,7 @@ class TransformerConfig:
     def part_shapes(self) -> dict[str, tuple[int, int]]:
         """Of the parts that take LoRAs."""
         hidden, inner, ffn = self.hidden_size, self.inner_dim, self.ffn_dim
-        attention = dict.fromkeys("qkv", (inner, hidden)) | {"out": (hidden, inner)}
+        attention = {"q": (inner, hidden), "k": (inner, hidden), "v": (inner, hidden), "out": (hidden, inner)}
         return attention | {"value": (ffn, hidden), "gate": (ffn, hidden), "down": (hidden, ffn)}
 
     def whole_patches(self, size: Size) -> Size:
@@ -157,4 +179,13 @@ class TransformerConfig:
         return [f"block.{i}" for i in range(self.num_layers)]
 
 
-RELEASED = TransformerConfig(5376, 56, 128, 14336, num_layers=50, num_refiner_layers=2, in_channels=24, text_dim=5120)
+RELEASED = TransformerConfig(
+    hidden_size=5376,
+    num_attention_heads=56,
+    attention_head_dim=128,
+    ffn_dim=14336,
+    num_layers=50,
+    num_refiner_layers=2,
+    in_channels=24,
+    text_dim=5120,
+)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..engine.adapters import Branch
 from ..engine.conditioning import EncoderIdentity
@@ -13,6 +13,11 @@ from ..engine.weights import Block, TransformerConfig, Weights
 from .component import Component
 from .find import Location
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, PreTrainedTokenizerBase, Qwen3VLConfig
+
+    from .models.adaln import TimeEmbedding
+
 
 @dataclass(frozen=True, eq=False)
 class EncoderHandle:
@@ -20,9 +25,9 @@ class EncoderHandle:
 
     location: Location
     component: Component
-    config: Any = field(repr=False)  # a Qwen3VLConfig cut to the layers that run
-    tokenizer: Any = field(repr=False)
-    image_processor: Callable[[], Any] = field(repr=False)
+    config: "Qwen3VLConfig" = field(repr=False)  # cut to the layers that run
+    tokenizer: "PreTrainedTokenizerBase" = field(repr=False)
+    image_processor: Callable[[], "BaseImageProcessor"] = field(repr=False)
     limits: EdgeLimits = field(default_factory=EdgeLimits)
     no_vision: str | None = None
 
@@ -58,13 +63,17 @@ class Adapter(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class TransformerHandle:
+    """Units: "stem", "refiner.N" and "block.N"."""
+
     location: Location
     component: Component
     config: TransformerConfig = field(repr=False)
     grid: Grid = field(repr=False)
     adaln: Component = field(repr=False)  # its one unit is "tables"; every precision shares it
+    time_embedding: "TimeEmbedding" = field(repr=False)
     adapters: tuple[Adapter, ...] = ()
     grid_only: bool = False  # its AdaLN values are valid at the grid's sigmas alone
+    few_step: str | None = None  # as an adapter's, where a few-step LoRA is merged into the weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +92,8 @@ class VaeHandle:
 
 @dataclass(frozen=True)
 class Handles:
+    """All the models of a job."""
+
     encoder: EncoderHandle
     transformer: TransformerHandle
     vae: VaeHandle

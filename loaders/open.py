@@ -1,11 +1,11 @@
 """From a location to a checked handle. Importing this needs no heavy library."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import libraries
 from ..errors import KilnError
-from .find import Location, fingerprint
+from .find import Fingerprint, Location, fingerprint
 
 if TYPE_CHECKING:
     from .handles import EncoderHandle, TransformerHandle, VaeHandle
@@ -14,18 +14,8 @@ ENCODER_PRECISIONS = ("auto", "nf4", "bf16")
 QKV_ORDERS = ("auto", "stacked", "interleaved")  # of a LoRA
 TRANSFORMER_PRECISIONS = ("auto", "bf16", "int8", "fp8", "nvfp4")
 
-
-# Handles hold no weights, and the real encoder's takes seconds to make.
-@functools.lru_cache(maxsize=8)
-def _open(kind: str, location: Location, files: object, *precision: str) -> Any:
-    libraries.require()
-    if location.path.is_dir():
-        from .models import encoder, transformer, vae
-
-        return {"encoder": encoder, "transformer": transformer, "vae": vae}[kind].open_folder(location, *precision)
-    from .single_file import open as single_file
-
-    return getattr(single_file, f"open_{kind}")(location, *precision)
+# Handles hold no weights, and the real encoder's takes seconds to make. A fingerprint in the key notices changed files.
+_remembered = functools.lru_cache(maxsize=6)
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -35,13 +25,40 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 def open_encoder(location: Location, precision: str = "auto") -> "EncoderHandle":
     check_choice("The encoder's precision", precision, ENCODER_PRECISIONS)
-    return _open("encoder", location, fingerprint(location, "encoder"), precision)
+    return _encoder(location, fingerprint(location, "encoder"), precision)
 
 
 def open_transformer(location: Location, precision: str = "auto") -> "TransformerHandle":
     check_choice("The transformer's precision", precision, TRANSFORMER_PRECISIONS)
-    return _open("transformer", location, fingerprint(location, "transformer"), precision)
+    return _transformer(location, fingerprint(location, "transformer"), precision)
 
 
 def open_vae(location: Location) -> "VaeHandle":
-    return _open("vae", location, fingerprint(location, "vae"))
+    return _vae(location, fingerprint(location, "vae"))
+
+
+@_remembered
+def _encoder(location: Location, files: Fingerprint, precision: str) -> "EncoderHandle":
+    libraries.require()
+    from .models.encoder import open_folder
+    from .single_file.encoder import open_file
+
+    return open_folder(location, precision) if location.path.is_dir() else open_file(location, precision)
+
+
+@_remembered
+def _transformer(location: Location, files: Fingerprint, precision: str) -> "TransformerHandle":
+    libraries.require()
+    from .models.transformer import open_folder
+    from .single_file.transformer import open_file
+
+    return open_folder(location, precision) if location.path.is_dir() else open_file(location, precision)
+
+
+@_remembered
+def _vae(location: Location, files: Fingerprint) -> "VaeHandle":
+    libraries.require()
+    from .models.vae import open_folder
+    from .single_file.vae import open_file
+
+    return open_folder(location) if location.path.is_dir() else open_file(location)

@@ -1,7 +1,5 @@
 """The three loaders. They check the files' headers; weights are read when a node first needs them."""
 
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..loaders.find import MINIATURE, OFFICIAL
@@ -13,6 +11,8 @@ from .sockets import CATEGORY, EncoderType, TransformerType
 
 
 class _Loader(Node):
+    """What the three share: a list of models, checked before the run and watched for changes."""
+
     KIND = ""
 
     @classmethod
@@ -38,7 +38,7 @@ class _Loader(Node):
         return folders.validate_name(cls.KIND, model)
 
     @classmethod
-    def fingerprint_inputs(cls, model: str | None = None, **_: Any) -> object:
+    def fingerprint_inputs(cls, model: str | None = None, **_: object) -> object:
         return folders.files_of(cls.KIND, model)
 
 
@@ -86,7 +86,7 @@ class H3KilnVAELoader(_Loader):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        output = io.Vae.Output(display_name="vae", tooltip="For the Sampler, and for core's VAE Encode and Decode.")
+        output = io.Vae.Output(display_name="vae", tooltip="For the Sampler, and for ComfyUI's VAE Encode and Decode.")
         return cls._schema("VAE", "The image VAE, in bf16 with its encoder in fp32.", output)
 
     @classmethod

@@ -1,26 +1,38 @@
-"""GGUF's block formats. A row stays as its bytes, and diffusers' own functions decode it on the device."""
+"""GGUF's block formats. A row stays as its bytes, and is decoded on the device."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from . import gguf_grids
 from .base import Quantised, Storage, StoredLayer, Tensor
 
+_BY_DIFFUSERS = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS")
+TYPES = (*_BY_DIFFUSERS, *gguf_grids.DECODERS)
 
-def decoders() -> dict[str, Any]:
+
+def decode_blocks(blocks: Tensor, kind: str, values: int) -> Tensor:
+    """From [blocks, bytes] to each block's `values`."""
+    if kind in gguf_grids.DECODERS:
+        return gguf_grids.DECODERS[kind](blocks)
     from diffusers.quantizers.gguf.utils import dequantize_functions
+    from gguf import GGMLQuantizationType
 
-    return {kind.name: function for kind, function in dequantize_functions.items()}
+    return dequantize_functions[GGMLQuantizationType[kind]](blocks, values, blocks.shape[1])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gguf(Quantised):
-    kind: str  # such as Q4_K
-    block: tuple[int, int]  # its values and its bytes
+    kind: str  # one of TYPES
+    block_values: int
+    block_bytes: int
 
-    format, stored_as, activations = "gguf", "gguf", "bf16"
-    weight_dtypes, matmuls = (torch.uint8,), ()
+    format = "gguf"
+    stored_as = "gguf"
+    weight_dtypes = (torch.uint8,)
+    matmuls = ()
+    activations = "bf16"
 
     @classmethod
     def storage(cls, rows: int, columns: int) -> Storage:
@@ -29,16 +41,14 @@ class Gguf(Quantised):
 
     @classmethod
     def read_fields(cls, layer: StoredLayer, rows: int, columns: int) -> dict[str, Any]:
-        return {
-            "scale": layer.take("weight").new_empty(0),
-            "kind": layer.marker["type"],
-            "block": layer.marker["block"],
-        }
+        values, nbytes = layer.marker["block"]
+        scale = layer.take("weight").new_empty(0)  # the blocks hold their own
+        return {"scale": scale, "kind": layer.marker["type"], "block_values": values, "block_bytes": nbytes}
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.weight), self.weight.shape[1] // self.block[1] * self.block[0]
+        return len(self.weight), self.weight.shape[1] // self.block_bytes * self.block_values
 
     def decode(self, rows: slice, out: Tensor) -> None:
-        blocks = self.weight[rows].view(-1, self.block[1])
-        out.copy_(decoders()[self.kind](blocks, *self.block).view(out.shape))
+        blocks = self.weight[rows].view(-1, self.block_bytes)
+        out.copy_(decode_blocks(blocks, self.kind, self.block_values).view(out.shape))

@@ -5,18 +5,18 @@ import copy
 from typing import Any
 
 import torch
-from transformers import Qwen3VLModel
+from transformers import PreTrainedModel, Qwen3VLConfig, Qwen3VLModel
 
 from ..devices import Ticker, check_finite
 from ..modules import Call
 from ..progress import Progress
 from ..weights import Tensors, Weights
+from .depth import ENCODER_LAYERS
 
-LAYERS = 50
-LAYER_UNITS = [f"layer.{i}" for i in range(LAYERS)]
+LAYER_UNITS = [f"layer.{i}" for i in range(ENCODER_LAYERS)]
 
 
-def restore_buffers(model: Any, device: torch.device) -> Any:
+def restore_buffers(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     """Rotary frequencies are not in the files. As from_pretrained does, work them out on the CPU."""
     for module in model.modules():
         if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
@@ -26,18 +26,19 @@ def restore_buffers(model: Any, device: torch.device) -> Any:
 
 
 def encode(
-    config: Any,
+    config: Qwen3VLConfig,
     weights: Weights,
     ids: list[int],
     vision: Tensors,
     device: torch.device,
     progress: Progress,
-    count: int = LAYERS,
+    count: int = ENCODER_LAYERS,
 ) -> torch.Tensor:
-    """[tokens, width] on the CPU. `vision` is the image processor's output, or empty."""
+    """The state after `count` layers, [tokens, width] on the CPU. `vision` is the image processor's output, if any."""
     # The layers come from `weights`, and building empty ones would take a fifth of a second each time.
     layerless = copy.deepcopy(config)
-    layerless.text_config.num_hidden_layers = layerless.vision_config.depth = 0
+    layerless.text_config.num_hidden_layers = 0
+    layerless.vision_config.depth = 0
     with torch.device("meta"):
         model = Qwen3VLModel(layerless)
     text = model.language_model
@@ -53,15 +54,19 @@ def encode(
         text.embed_tokens = Call(lambda tokens: weights.get("embedding")(tokens))
         text.layers = torch.nn.ModuleList([Call(run_layer)] * count)
         text.norm = torch.nn.Identity()
-        model.visual = weights.get("vision") if vision else None
-        for block in model.visual.blocks if vision else ():
-            stack.enter_context(block.register_forward_hook(lambda *_: tick(0)))
+        model.visual = None
+        pictures = {name: tensor.to(device) for name, tensor in vision.items() if name != "pixel_values"}
+        if vision:
+            pictures["pixel_values"] = vision["pixel_values"].to(device, torch.bfloat16)
+            model.visual = weights.get("vision")
+            for block in model.visual.blocks:  # so that Cancel is seen
+                stack.enter_context(block.register_forward_hook(lambda *_: tick(0)))
         tokens = torch.tensor([ids], device=device)
         state = restore_buffers(model, device).eval()(
             input_ids=tokens,
             attention_mask=torch.ones_like(tokens),
             mm_token_type_ids=(tokens == config.image_token_id).long(),
             use_cache=False,
-            **{k: v.to(device, torch.bfloat16 if k == "pixel_values" else v.dtype) for k, v in vision.items()},
+            **pictures,
         )
     return check_finite(state.last_hidden_state[0].cpu(), "text encoder")

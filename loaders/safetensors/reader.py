@@ -8,11 +8,13 @@ import contextlib
 import ctypes
 import errno
 import io
+import math
 import mmap
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import torch
 
@@ -27,11 +29,16 @@ ALIGN = 4096
 SERIAL = 32768  # torch copies this many values on the calling thread
 BUFFER_BYTES = THREADS * (CHUNK + 2 * ALIGN)
 
+CPU = torch.device("cpu")
+
+Dtypes = torch.dtype | Mapping[str, torch.dtype] | None  # for all entries, or by name. Others keep their stored one.
+
 _pool = ThreadPoolExecutor(THREADS, thread_name_prefix="h3-kiln-read")
 _local = threading.local()
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An empty tensor for weights."""
     nbytes = torch.Size(shape).numel() * dtype.itemsize
     if device.type != "cpu" or nbytes < 2**20 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(shape, dtype=dtype, device=device)
@@ -42,46 +49,66 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
-def read(
-    entries: Mapping[str, Entry],
-    device: torch.device,
-    dtypes: torch.dtype | Mapping[str, torch.dtype] | None = None,
-) -> Tensors:
-    """Read the entries onto the device, converted on the way. An entry with no dtype given keeps the stored one."""
-    wanted = dict.fromkeys(entries, dtypes) if isinstance(dtypes, torch.dtype) else dtypes or {}
-    tensors = {name: allocate(e.shape, wanted.get(name, e.dtype), device) for name, e in entries.items()}
+def dtypes_of(entries: Mapping[str, Entry], dtypes: Dtypes) -> dict[str, torch.dtype]:
+    """The type that each entry is read as."""
+    if isinstance(dtypes, torch.dtype):
+        return dict.fromkeys(entries, dtypes)
+    chosen = dtypes or {}
+    return {name: chosen.get(name, entry.dtype) for name, entry in entries.items()}
+
+
+def read(entries: Mapping[str, Entry], device: torch.device, dtypes: Dtypes = None) -> Tensors:
+    """Read the entries onto the device, converted on the way."""
+    wanted = dtypes_of(entries, dtypes)
+    tensors = {name: allocate(entry.shape, wanted[name], device) for name, entry in entries.items()}
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     jobs = []
-    packed: dict[Packed, list[tuple[torch.Tensor, int]]] = {}
+    to_decode: dict[Packed, list[tuple[Piece, torch.Tensor]]] = {}
     for name, entry in entries.items():
-        flat, at = tensors[name].view(-1), 0
-        for piece in entry.pieces:
+        flat = tensors[name].view(-1)
+        filled = 0
+        for piece in _chunks(entry):
+            target = flat[filled : filled + piece.count]
+            filled += piece.count
             if piece.packed:
-                packed.setdefault(piece.packed, []).append((flat[at : at + piece.count], piece.offset // 2))
-                at += piece.count
-                continue
-            step = CHUNK // piece.dtype.itemsize
-            for first in range(0, piece.count, step):
-                count = min(step, piece.count - first)
-                part = Piece(piece.file, piece.offset + first * piece.dtype.itemsize, count, piece.dtype)
+                to_decode.setdefault(piece.packed, []).append((piece, target))
+            else:
                 # In a list that the thread empties: the pool must not keep a tensor alive after we return.
-                jobs.append(_pool.submit(_copy, part, [flat[at : at + count]], stream))
-                at += count
+                jobs.append(_pool.submit(_copy, piece, [target], stream))
     wait(jobs)
     for job in jobs:
         job.result()
-    for source, targets in packed.items():
-        values = source.decode(read(source.stored, device)).view(-1)
-        for target, start in targets:
-            target.copy_(values[start : start + len(target)])
+    for packed, targets in to_decode.items():
+        values = packed.decode(read(packed.stored, device)).view(-1)
+        for piece, target in targets:
+            first = piece.offset // piece.dtype.itemsize
+            target.copy_(values[first : first + piece.count])
         del values
     return tensors
 
 
+def read_one(entry: Entry, device: torch.device = CPU, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return read({"only": entry}, device, dtype)["only"]
+
+
+def _chunks(entry: Entry) -> Iterator[Piece]:
+    """The entry's pieces, cut to fit a thread's buffer. Those that must be decoded stay whole."""
+    for piece in entry.pieces:
+        if piece.packed:
+            yield piece
+            continue
+        step = CHUNK // piece.dtype.itemsize
+        for first in range(0, piece.count, step):
+            offset = piece.offset + first * piece.dtype.itemsize
+            yield replace(piece, offset=offset, count=min(step, piece.count - first))
+
+
 def _buffer(pinned: bool) -> torch.Tensor:
-    if getattr(_local, "pinned", None) not in (pinned, True):
+    """This thread's aligned buffer. A pinned one serves the CPU too."""
+    if not hasattr(_local, "buffer") or (pinned and not _local.pinned):
         spare = torch.empty(CHUNK + 3 * ALIGN, dtype=torch.uint8, pin_memory=pinned)
-        _local.buffer, _local.pinned = spare[-spare.data_ptr() % ALIGN :], pinned
+        _local.buffer = spare[-spare.data_ptr() % ALIGN :]
+        _local.pinned = pinned
     return _local.buffer
 
 
@@ -90,8 +117,10 @@ _device_copy = threading.Lock()
 
 @torch.inference_mode()
 def _copy(piece: Piece, slot: list[torch.Tensor], stream: "torch.cuda.Stream | None") -> None:
+    """Read one chunk into the tensor that `slot` holds."""
     target = slot.pop()
-    nbytes, lead = piece.count * piece.dtype.itemsize, piece.offset % ALIGN
+    nbytes = piece.nbytes
+    lead = piece.offset % ALIGN
     with selected(target.device):  # or pinning would make a context on the first GPU
         buffer = _buffer(stream is not None)
     _fill(piece.file, piece.offset - lead, memoryview(buffer.numpy()), lead + nbytes)  # type: ignore[arg-type]
@@ -120,6 +149,7 @@ def _convert(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 
 def _fill(file: File, start: int, view: memoryview, needed: int) -> None:
+    """Read `needed` bytes from an aligned `start`."""
     try:
         try:
             _fill_from(file, start, view, needed, getattr(os, "O_DIRECT", 0))
@@ -137,7 +167,8 @@ def _fill_from(file: File, start: int, view: memoryview, needed: int, direct: in
         if advise:
             os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would stay cached
         source.seek(start)
-        done, rounded = 0, -(-needed // ALIGN) * ALIGN
+        rounded = math.ceil(needed / ALIGN) * ALIGN
+        done = 0
         while done < needed:
             got = source.readinto(view[done:rounded])
             if not got:

@@ -1,1 +1,1 @@
-"""The three components in Comfy-Org's single-file layout."""
+"""The three components as single files: Comfy-Org's, requantised ones, GGUF and all-in-one files."""

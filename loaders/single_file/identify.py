@@ -1,10 +1,13 @@
-"""What a safetensors file is, told from its tensors' names and shapes, never from its own name."""
+"""What a model file is, told from its tensors' names and shapes, never from its own name."""
 
 import re
 from dataclasses import dataclass
 
+from ...engine.text.depth import ENCODER_LAYERS
 from ..safetensors.header import Catalogue
 
+HEADS = "final_layer.video_out"
+TIME_TABLE = "adaln_t_table"  # a pruned transformer's
 _DIT = "Use one of Comfy-Org's minimax_h3_image_pruned files, or the official checkpoint's folder."
 _VAE = "Use minimax_h3_image_vae_fp16.safetensors, or the official checkpoint's folder."
 _FOLDER = "Put the whole checkpoint under models/diffusers and choose that folder."
@@ -20,22 +23,26 @@ PREFIXES = {
 
 @dataclass(frozen=True)
 class Known:
+    """A kind of file, and what to do with it."""
+
     name: str
     remedy: str
     kind: str | None = None  # the loader that runs it, if any does
 
 
 def what_is(tensors: Catalogue) -> Known | None:
+    """The kind of file that has these tensors, if it is one that users of this model meet."""
     tensors = {name.removeprefix("model.diffusion_model."): entry for name, entry in tensors.items()}
-
-    def has(pattern: str) -> bool:
-        return any(map(re.compile(pattern).search, tensors))
-
-    if has(r"\.(lora[._](A|down)\.|lokr_|hada_)"):
+    if _has(tensors, r"\.(lora[._](A|down)\.|lokr_|hada_)"):
         return Known("a LoRA", "Put it in models/loras and use the LoRA node.", "lora")
-    if has(r"^v\.blk\.0\."):
-        return Known("llama.cpp's mmproj, a vision tower alone", "Use an encoder file that holds its own.")
+    if "v.patch_embd.weight" in tensors and "token_embd.weight" not in tensors:
+        remedy = "Leave it beside the language model's file, and choose that one in the encoder loader."
+        return Known("llama.cpp's mmproj, a vision tower alone", remedy)
     return _transformer(tensors) or _encoder(tensors) or _vae(tensors) or _piece(tensors)
+
+
+def _has(tensors: Catalogue, pattern: str) -> bool:
+    return any(map(re.compile(pattern).search, tensors))
 
 
 def _transformer(tensors: Catalogue) -> Known | None:
@@ -43,25 +50,30 @@ def _transformer(tensors: Catalogue) -> Known | None:
         return Known("the MiniMax-H3 video model, or P-H3-Image, which is built on it: it has audio layers", _DIT)
     if not {"video_patch_proj.weight", "condition_proj.weight"} <= tensors.keys():
         return None
-    if "adaln_t_table" not in tensors:
+    if TIME_TABLE not in tensors and not _has_stacked_heads(tensors):
         # Its qkv rows may be in either order, and its six heads are in a file of their own.
         return Known("MiniMax-H3-Image's transformer in the original layout, as in the Hub's transformer/", _DIT)
     return Known("MiniMax-H3-Image's transformer", "Choose it in the transformer loader.", "transformer")
 
 
+def _has_stacked_heads(tensors: Catalogue) -> bool:
+    """ComfyUI's layout has a head for each step in one matrix, where the original has a single one."""
+    heads = tensors.get(f"{HEADS}.bias")
+    patch = tensors["video_patch_proj.weight"].shape[-1:]
+    return heads is not None and all(heads.count >= 2 * side for side in patch)
+
+
 def _encoder(tensors: Catalogue) -> Known | None:
-    layers = {
-        int(m[1])
-        for name in tensors
-        if (m := re.match(r"(?:model\.(?:language_model\.)?layers|blk)\.(\d{1,4})\.", name))
-    }
-    if not layers or not any(name.endswith((".self_attn.q_norm.weight", ".attn_q_norm.weight")) for name in tensors):
+    numbered = re.compile(r"(?:model\.(?:language_model\.)?layers|blk)\.(\d{1,4})\.")
+    layers = {int(match[1]) for name in tensors if (match := numbered.match(name))}
+    if not layers or not _has(tensors, r"\.(self_attn\.|attn_)q_norm\.weight$"):
         return None
-    if 0 not in layers or not any(name.endswith(("embed_tokens.weight", "token_embd.weight")) for name in tensors):
+    if 0 not in layers or not _has(tensors, r"(embed_tokens|token_embd)\.weight$"):
         return Known("one shard of a text encoder", _FOLDER)
-    if len(layers) < 50:
+    if len(layers) < ENCODER_LAYERS:
         return Known(
-            f"a Qwen3 encoder of {len(layers)} layers, such as P-H3-Image's, or a first shard, and 50 are needed",
+            f"a Qwen3 encoder of {len(layers)} layers, such as P-H3-Image's, or a first shard, and "
+            f"{ENCODER_LAYERS} are needed",
             "Use one of Comfy-Org's qwen3vl_32b_minimax_h3 files, or the official checkpoint's folder.",
         )
     return Known("a Qwen3-VL text encoder", "Choose it in the encoder loader.", "encoder")
@@ -70,8 +82,6 @@ def _encoder(tensors: Catalogue) -> Known | None:
 def _vae(tensors: Catalogue) -> Known | None:
     if "decoder.register_tokens" not in tensors:
         return None
-    if "decoder.x_embedder.weight" not in tensors:
-        return Known("a VAE in diffusers' layout, without its config", _FOLDER)
     # The video VAE's decoder makes several frames, and its post_quant_conv is three-dimensional.
     if "post_quant_conv.weight" in tensors and len(tensors["post_quant_conv.weight"].shape) != 4:
         return Known("the MiniMax-H3 video model's VAE", _VAE)
@@ -79,10 +89,11 @@ def _vae(tensors: Catalogue) -> Known | None:
 
 
 def _piece(tensors: Catalogue) -> Known | None:
+    """A file that is only part of a transformer."""
     if tensors.keys() == {"video_out.weight", "video_out.bias"}:
         return Known("the output heads of the original layout, as in the Hub's transformer/", _DIT)
-    if any(re.fullmatch(r"blocks\.\d+\.adaln_proj\.linear\.weight", name) for name in tensors):
+    if _has(tensors, r"^blocks\.\d+\.adaln_proj\.linear\.weight$"):
         return Known("one shard of a MiniMax-H3 transformer in the original layout, as in the Hub's transformer/", _DIT)
-    if any(re.fullmatch(r"transformer_blocks\.\d+\.adaln_proj\.linear\.weight", name) for name in tensors):
+    if _has(tensors, r"^transformer_blocks\.\d+\.adaln_proj\.linear\.weight$"):
         return Known("a MiniMax-H3 transformer, or one shard of it, in diffusers' layout", _FOLDER)
     return None

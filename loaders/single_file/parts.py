@@ -2,43 +2,83 @@
 
 import functools
 import json
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
 from ...errors import KilnError
-from ..find import MINIATURE, SUBFOLDERS, Location, ModelFolders
+from ..find import MINIATURE, SUBFOLDERS, Location, ModelFolders, is_bare
 from ..safetensors.header import File, Header, read_header, start_of
-from .gguf import read_gguf
+from . import gguf, llama_cpp
 from .identify import PREFIXES, what_is
+
+T = TypeVar("T")
+
+_WANTED = {
+    "encoder": "text encoder. Use one of Comfy-Org's qwen3vl_32b_minimax_h3 files",
+    "transformer": "transformer. Use one of Comfy-Org's minimax_h3_image_pruned files",
+    "vae": "VAE. Use Comfy-Org's minimax_h3_image_vae_fp16.safetensors",
+}
+
+
+def header_at(path: Path) -> Header:
+    """The header of a GGUF or safetensors file, whichever its contents are."""
+    file = File.at(path)
+    if start_of(file, len(gguf.MAGIC)) == gguf.MAGIC:
+        return gguf.read_gguf(file)
+    header = read_header(path)
+    if "_quantization_metadata" not in header.metadata:
+        return header
+    try:
+        return replace(header, markers=dict(json.loads(header.metadata["_quantization_metadata"])["layers"]))
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise KilnError(f"{path} does not say how it is quantised ({error}). Use another file.") from error
 
 
 def part_of(location: Location, kind: str) -> Header:
     """Of an all-in-one file, that component's tensors under their own names. Of any other file, all."""
-    file = File.at(location.path)
-    header = read_gguf(file) if start_of(file, 4) == b"GGUF" else read_header(location.path)
-
-    def own(named: dict[str, Any]) -> dict[str, Any]:
-        found = {name[match.end() :]: value for name, value in named.items() if (match := PREFIXES[kind].match(name))}
-        return found or {
-            name: each for name, each in named.items() if not any(p.match(name) for p in PREFIXES.values())
-        }
-
-    if not any(map(PREFIXES[kind].match, header.tensors)):
+    header = header_at(location.path)
+    tensors = _under_prefix(header.tensors, kind)
+    if not tensors:
         return header
-    listed = json.loads(header.metadata.get("_quantization_metadata", '{"layers": {}}'))["layers"]
-    tensors = own(header.tensors)
-    markers = {"layers": {layer: marker for layer, marker in own(listed).items() if f"{layer}.weight" in tensors}}
-    return Header(header.file, tensors, header.metadata | {"_quantization_metadata": json.dumps(markers)})
+    # Some tools list the quantised layers with the prefix, and some without.
+    listed = _under_prefix(header.markers, kind) or header.markers
+    markers = {layer: marker for layer, marker in listed.items() if f"{layer}.weight" in tensors}
+    return replace(header, tensors=tensors, markers=markers)
+
+
+def _under_prefix(named: Mapping[str, T], kind: str) -> dict[str, T]:
+    return {name[match.end() :]: value for name, value in named.items() if (match := PREFIXES[kind].match(name))}
+
+
+def header_of(location: Location, kind: str) -> Header:
+    """That component's part of the file. A file that holds none is told what it is."""
+    header = part_of(location, kind)
+    known = what_is(header.tensors)
+    if known is None:
+        raise KilnError(f"{location.path} is not MiniMax-H3-Image's {_WANTED[kind]}, or the official checkpoint.")
+    if known.kind == kind:
+        llama_cpp.check_model(header)
+        return header
+    if known.kind == "transformer":
+        raise KilnError(
+            f"{location.path} is {known.name}, and holds no {kind}. {known.remedy} Name an encoder and a vae too "
+            "(--encoder and --vae, or H3_KILN_ENCODER and H3_KILN_VAE)."
+        )
+    raise KilnError(f"{location.path} is {known.name}. {known.remedy}")
 
 
 def holds(location: Location, kind: str) -> bool:
-    return getattr(what_is(part_of(location, kind).tensors), "kind", None) == kind
+    """Whether the file is this model's component of that kind. A damaged one is an error."""
+    header = part_of(location, kind)
+    known = what_is(header.tensors)
+    return known is not None and known.kind == kind and llama_cpp.other_model(header) is None
 
 
 @functools.lru_cache(maxsize=4096)
-def _usable(location: Location, kind: str, file: File) -> bool:
-    name = location.name.lower()
-    # A language model's GGUF lists its whole vocabulary, which takes seconds to parse.
-    return (not name.endswith(".gguf") or "h3" in name or "minimax" in name) and holds(location, kind)
+def _file_holds(location: Location, kind: str, file: File) -> bool:
+    return holds(location, kind)
 
 
 def installed(folders: ModelFolders, kind: str) -> list[str]:
@@ -47,10 +87,11 @@ def installed(folders: ModelFolders, kind: str) -> list[str]:
     def is_ours(name: str) -> bool:
         try:
             place = folders.find(kind, name)
-            if place.path.is_dir():
-                return all((place.path / SUBFOLDERS[each]).is_dir() for each in (kind, "transformer"))
-            return _usable(place, kind, File.at(place.path))
-        except (KilnError, ValueError, LookupError):
+            if not place.path.is_dir():
+                return _file_holds(place, kind, File.at(place.path))
+            parts = (SUBFOLDERS[kind], SUBFOLDERS["transformer"])
+            return all((place.path / part).is_dir() for part in parts) or is_bare(place.path, kind)
+        except KilnError:
             return False
 
     return [name for name in folders.names(kind) if name != MINIATURE and is_ours(name)]

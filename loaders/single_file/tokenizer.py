@@ -3,34 +3,29 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+
+from transformers import Qwen2Tokenizer
 
 from ...errors import KilnError
 from ..comfyui import comfyui_folder
-from ..find import Location
+from ..find import TOKENIZER_FOLDER, Location
+from ..models.checkpoint import blaming
+from ..safetensors.header import File
 
-if TYPE_CHECKING:
-    from ..safetensors.header import File
-
-TOKENIZER_FOLDER = "minimax_h3_tokenizer"
 _IN_COMFYUI = "comfy/text_encoders/qwen25_tokenizer"
 # The official tokenizer is Qwen's with these added, in this order.
 _ADDED = ["<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|caption_start|>", "<|caption_end|>"]
 
 
 def _folders(location: Location) -> Iterator[Path]:
+    """Where it may be, in order of preference."""
     yield from (folder / TOKENIZER_FOLDER for folder in location.path.absolute().parents)
     if root := location.comfyui or comfyui_folder(near=location.path):
         yield root / _IN_COMFYUI
 
 
-def find_tokenizer(location: Location, vocabulary: int) -> tuple[Any, "list[File]"]:
+def find_tokenizer(location: Location, vocabulary: int) -> tuple[Qwen2Tokenizer, list[File]]:
     """The tokenizer and the files that it came from."""
-    from transformers import Qwen2Tokenizer
-
-    from ..models.checkpoint import blaming
-    from ..safetensors.header import File
-
     folder = next(filter(os.path.isdir, _folders(location)), None)
     if folder is None:
         raise KilnError(

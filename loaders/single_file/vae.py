@@ -1,16 +1,18 @@
-"""Comfy-Org's VAE, which has the original names. Sizes come from its shapes; the rest is the released model's."""
+"""The VAE as a single file. Comfy-Org's has the original names and no config, so its sizes come from its shapes."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from ..find import Location
+from ...errors import KilnError
+from ..find import CLASSES, CONFIG, Location
 from ..handles import VaeHandle
+from ..models.checkpoint import Checkpoint, blaming
 from ..models.vae import vae_handle
 from ..safetensors.header import Catalogue, Header, concat
-from ..safetensors.reader import read
+from ..safetensors.reader import read_one
 from .layers import Layers
+from .parts import header_of
 
 # fmt: off
 LATENTS_MEAN = (
@@ -46,16 +48,35 @@ def _hub_name(name: str) -> str | None:
     return None if name == "decoder.mask_token" else name
 
 
-def handle(location: Location, header: Header) -> VaeHandle:
-    layers = Layers.of(header, _hub_name)
-    config, tensors = _config(layers), _in_hub_order(layers.tensors)
-    # Comfy-Org's file has neither, but a VAE that ComfyUI saved has both.
-    stored: Catalogue = {name: tensors.pop(name) for name in ("latents_mean", "latents_std") if name in tensors}
-    config |= {name: values.flatten().tolist() for name, values in read(stored, torch.device("cpu")).items()}
-    return vae_handle(location, config, tensors, [header.file])
+def open_file(location: Location) -> VaeHandle:
+    """The VAE of a single file, with its header checked."""
+    with blaming(location.path):
+        header = header_of(location, "vae")
+        if "decoder.proj_in.weight" in header.tensors:
+            return _in_diffusers_layout(location, header)
+        layers = Layers.of(header, _hub_name)
+        config = _config(layers)
+        tensors = _in_hub_order(layers.tensors)
+        # Comfy-Org's file has neither, but one that ComfyUI saved has both.
+        for name in ("latents_mean", "latents_std"):
+            if name in tensors:
+                config[name] = read_one(tensors.pop(name)).flatten().tolist()
+        return vae_handle(location, config, tensors, [header.file])
+
+
+def _in_diffusers_layout(location: Location, header: Header) -> VaeHandle:
+    """ComfyUI lists a diffusers folder under models/vae by the file in it."""
+    if not location.path.with_name(CONFIG).exists():
+        raise KilnError(
+            f"{location.path} is a VAE in diffusers' layout, without its config. Put it in a folder of its own, with "
+            f"its {CONFIG} beside it."
+        )
+    folder = Checkpoint(replace(location, path=location.path.parent), "vae")
+    return vae_handle(location, folder.config(CLASSES["vae"]), header.tensors, [*folder.files, header.file])
 
 
 def _config(layers: Layers) -> dict[str, Any]:
+    """What the shapes cannot show is the released model's."""
     width, channels = layers.shape("decoder.proj_in.weight")
     levels = [f"encoder.down_blocks.{i}.resnets." for i in range(layers.count("encoder.down_blocks."))]
     return {
@@ -80,8 +101,7 @@ def _in_hub_order(stored: Catalogue) -> Catalogue:
             runs = [entry.rows(start, start + _HEAD_DIM) for start in range(0, entry.shape[0], _HEAD_DIM)]
             tensors |= {name.replace("to_qkv", f"to_{part}"): concat(runs[i::3]) for i, part in enumerate("qkv")}
         elif ".ff.net.0.proj." in name:
-            rows = entry.shape[0]
-            tensors[name] = concat([entry.rows(rows // 2, rows), entry.rows(0, rows // 2)])
+            tensors[name] = entry.halves_swapped()
         else:
             tensors[name] = entry
     return tensors

@@ -1,13 +1,15 @@
-"""The 8- and 4-bit formats, against comfy-kitchen's reading of the same bytes and against their known errors."""
+"""The quantised formats, against comfy-kitchen's or gguf's reading of the same bytes and against their known errors."""
 
 import comfy_kitchen
+import gguf
+import numpy as np
 import pytest
 import torch
-from comfy_kitchen.backends.eager import w4a8_int8
+from comfy_kitchen.backends.eager import convrot_w4a4, w4a8_int8
 from kernel_tools import CPU, ERRORS, peak_bytes, project, quantised, use_portable_matmuls
 
 from h3_kiln.engine.formats import FORMATS, matrix_bytes, matrix_from
-from h3_kiln.engine.formats.base import FP8, scratch_bytes
+from h3_kiln.engine.formats.base import FP8, decoding_bytes, scratch_bytes
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
 from h3_kiln.errors import KilnError
@@ -94,14 +96,105 @@ def test_nvfp4_is_kitchens_byte_for_byte(shape):
     assert torch.equal(matrix_from(made, {"format": "nvfp4"}).dense(), expected.bfloat16())
 
 
-def test_w4a8_decodes_as_kitchen_does():
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        ("w3a8", {"bits": 3}),
+        ("w3a8", {"bits": 3, "group_size": 32}),
+        ("w4a8", {}),
+        ("w4a8", {"codebook": False}),
+        ("w4a8", {"group_size": 8, "scale_dtype": torch.float32}),
+        ("w5a8", {"bits": 5}),
+        ("w6a8", {"bits": 6, "group_size": 64, "convrot_groupsize": 64}),
+    ],
+)
+def test_three_to_six_bits_decode_and_multiply_as_kitchen_does(precision, options):
+    make = RandomTensors(CPU)
+    x, weight = make.normal(5, 512), make.normal(144, 512)
+    codes, blocks, channels, _, codebook = w4a8_int8.quantize_w4a8_int8_weight(weight, **options)
+    tensors = {"weight": codes, "weight_s_rel": blocks, "weight_s_channel": channels}
+    if codebook is not None:
+        tensors["weight_codebook"] = codebook
+    sizes = {name: size for name, size in options.items() if name.endswith("size")}
+    expected = w4a8_int8.dequantize_w4a8_int8_weight(
+        codes, blocks, channels, codebook, output_dtype=torch.float32, **sizes
+    )
+    matrix = matrix_from(tensors, {"format": "asym_w4a8_int8", **sizes})
+    assert matrix.format == precision and relative_error(matrix.dense(), expected.bfloat16()) < 1e-4
+    for matmul in ("kitchen", "torch"):
+        found = project(KernelSet(matmul=matmul, precision=precision), x, matrix)
+        assert relative_error(found, x.float() @ expected.T) < 0.012
+
+
+def test_w4a4_decodes_as_kitchen_does_and_keeps_eight_bits_of_activations():
+    make = RandomTensors(CPU)
+    x, weight = make.normal(5, 512), make.normal(144, 512).float()
+    codes, scales = convrot_w4a4.quantize_convrot_w4a4_weight(weight)
+    expected = convrot_w4a4.dequantize_convrot_w4a4_weight(codes, scales)
+    matrix = matrix_from({"weight": codes, "weight_scale": scales}, {"format": "convrot_w4a4"})
+    assert relative_error(matrix.dense(), expected.bfloat16()) < 1e-4
+    for matmul in ("kitchen", "torch"):
+        found = project(KernelSet(matmul=matmul, precision="w4a4"), x, matrix)
+        assert relative_error(found, x.float() @ expected.T) < 0.012
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (160, 96), (1216, 2048)])
+def test_mxfp8_is_kitchens_byte_for_byte(shape):
+    make = RandomTensors(CPU)
+    weight = make.normal(*shape) * 2 ** make.normal(shape[0], shape[1] // 32, std=4).repeat_interleave(32, dim=1)
+    codes, blocks = comfy_kitchen.quantize_mxfp8(weight)
+    made = quantise(weight, "mxfp8")
+    assert torch.equal(made["weight"].view(torch.uint8), codes.view(torch.uint8))
+    assert torch.equal(made["weight_scale"], blocks.view(torch.uint8))
+    matrix = matrix_from({"weight": codes, "weight_scale": blocks}, {"format": "mxfp8"})
+    assert torch.equal(matrix.dense(), comfy_kitchen.dequantize_mxfp8(codes, blocks))
+
+
+@pytest.mark.parametrize(
+    ("precision", "error"), [("w3a8", 0.2), ("w4a8", 0.1), ("w5a8", 0.05), ("w6a8", 0.03), ("w4a4", 0.15)]
+)
+def test_the_low_bit_weights_that_kernels_are_checked_with_are_sound(precision, error):
     weight = RandomTensors(CPU).normal(144, 512)
-    codes, blocks, channels, _, codebook = w4a8_int8.quantize_w4a8_int8_weight(weight)
-    tensors = {"weight": codes, "weight_s_rel": blocks, "weight_s_channel": channels, "weight_codebook": codebook}
-    expected = w4a8_int8.dequantize_w4a8_int8_weight(codes, blocks, channels, codebook, output_dtype=torch.float32)
-    found = matrix_from(tensors, {"format": "asym_w4a8_int8"}).dense()
-    assert relative_error(found, expected.bfloat16()) < 1e-4
-    assert relative_error(found, weight) < 0.1
+    matrix = quantised(weight, precision)
+    assert matrix.format == precision and error / 2 < relative_error(matrix.dense(), weight) < error
+
+
+def random_blocks(kind, rows, columns):
+    """Any bytes are a GGUF matrix. The gguf package decodes them, and says which blocks have moderate scales."""
+    values, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = np.random.default_rng(0).integers(0, 256, (16 * rows * columns // values, nbytes), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        decoded = gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+    largest = np.abs(decoded).max(1)
+    sound = np.flatnonzero((largest > 0.01) & (largest < 1000))[: rows * columns // values]
+    weight = torch.from_numpy(blocks[sound]).view(rows, -1)
+    matrix = matrix_from({"weight": weight}, {"format": "gguf", "type": kind, "block": (values, nbytes)})
+    return matrix, torch.from_numpy(decoded[sound]).view(rows, columns)
+
+
+IQ_GRIDS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+OTHER_GGUF = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS"]
+
+
+@pytest.mark.parametrize("kind", IQ_GRIDS + OTHER_GGUF)
+def test_every_gguf_type_decodes_as_the_gguf_package_does(kind):
+    matrix, expected = random_blocks(kind, 130, 512)
+    found = torch.empty_like(expected)
+    matrix.decode_slice(slice(0, 130), found)
+    # diffusers' decoders compute in fp16.
+    assert torch.equal(found, expected) if kind in IQ_GRIDS else relative_error(found, expected) < 1e-3
+
+
+@pytest.mark.parametrize("precision", ["w3a8", "w4a8", "w5a8", "w6a8", "w4a4", "mxfp8", *IQ_GRIDS])
+def test_decoding_takes_no_more_memory_than_is_planned(precision):
+    shape = (256, 1024)
+    if precision in IQ_GRIDS:
+        matrix, _ = random_blocks(precision, *shape)
+    else:
+        matrix = quantised(RandomTensors(CPU).normal(*shape), precision)
+    out = torch.empty(shape, dtype=torch.bfloat16)
+    matrix.decode_slice(slice(0, 256), out)  # its tables are made once
+    assert peak_bytes(lambda: matrix.decode_slice(slice(0, 256), out)) <= decoding_bytes(shape, "cpu")
 
 
 def test_every_fp8_code_decodes_as_torch_does():
@@ -160,7 +253,7 @@ def test_sizes_and_scratch_are_as_promised(precision, shape):
 @pytest.mark.parametrize(
     "precision, change, marker, words",
     [
-        ("int8", {}, {"format": "mxfp8"}, "'mxfp8' is not supported"),
+        ("int8", {}, {"format": "mxfp4"}, "'mxfp4' is not supported"),
         ("int8", {}, {"format": ["int8"]}, "is not supported"),
         ("int8", {"weight_scale": None}, {}, "has no weight_scale"),
         ("int8", {"weight_scale": torch.ones(5)}, {}, "5 values in weight_scale"),
@@ -168,6 +261,11 @@ def test_sizes_and_scratch_are_as_promised(precision, shape):
         ("int8", {}, {"convrot_groupsize": 32}, "groups of 32"),
         ("int8", {}, {"convrot_groupsize": 256}, "64 columns"),
         ("fp8", {"pre_quant_scale": torch.ones(3)}, {}, "pre_quant_scale"),
+        ("w4a8", {}, {"group_size": 4}, "not 3 to 6 bits"),
+        ("w4a8", {"weight_correction": torch.ones(4, 32)}, {}, "zero points"),
+        ("w3a8", {"weight_codebook": None}, {}, "has no weight_codebook"),
+        ("w6a8", {"weight_codebook": torch.ones(64)}, {}, "codebook for 6 bits"),
+        ("mxfp8", {"weight_scale": torch.ones(128, 4)}, {}, "block scales of torch.float32"),
         ("nvfp4", {"weight_scale": torch.ones(32, 4).to(FP8)}, {}, "where 512 belong"),
     ],
 )

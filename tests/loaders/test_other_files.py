@@ -9,11 +9,12 @@ import gguf_files
 import numpy as np
 import pytest
 import torch
-from api_tools import command, noise
+from api_tools import noise
 from comfy_files import DIT_METADATA, FP8, save, swapped
 from oracle import distance
 from running import CPU, PROMPT, SMALL, at, encode, generate, graph
 from safetensors.torch import load_file
+from single_files import streaming
 from transformers import BitsAndBytesConfig, Qwen3VLForConditionalGeneration
 
 from h3_kiln import Kiln
@@ -21,7 +22,6 @@ from h3_kiln.engine.pictures.references import Picture
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
-from h3_kiln.memory.placement import Placement
 from h3_kiln.pipeline.request import Request
 
 ROUNDING = 0.006
@@ -36,16 +36,12 @@ def embeddings(path, encoder="auto", images=()):
     return encode(path, encoder=encoder, images=images).segments[0].embeddings
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "IQ2_XS", "IQ3_S"])
 def test_a_gguf_transformer_stays_packed_and_gives_its_twins_latent(files, tmp_path, kind):
     def kind_of(name):
-        return (
-            kind
-            if LINEAR.search(name)
-            else "Q8_0"
-            if name in ("video_patch_proj.weight", "condition_proj.weight")
-            else None
-        )
+        if name in ("video_patch_proj.weight", "condition_proj.weight"):
+            return "Q8_0"
+        return kind if LINEAR.search(name) else None
 
     reshaped = ["blocks.0.mlp.fc2.weight", "video_patch_proj.weight"]
     decoded = gguf_files.write(path := tmp_path / "dit.gguf", without_hints(files), kind_of, reshaped=reshaped)
@@ -59,7 +55,7 @@ def test_a_gguf_transformer_stays_packed_and_gives_its_twins_latent(files, tmp_p
     assert distance(ours.latents, files.make(save(tmp_path / "wrong", wrong)).latents) > 2 * ROUNDING
 
 
-def test_a_gguf_transformer_takes_a_dora_and_streams(files, tmp_path, empty_cache, monkeypatch):
+def test_a_gguf_transformer_takes_a_dora_and_streams(files, tmp_path, monkeypatch):
     decoded = gguf_files.write(
         path := tmp_path / "dit.gguf", without_hints(files), lambda name: LINEAR.search(name) and "Q8_0"
     )
@@ -77,53 +73,61 @@ def test_a_gguf_transformer_takes_a_dora_and_streams(files, tmp_path, empty_cach
     assert (
         distance(ours, latent(save(tmp_path / "twin", decoded))) < ROUNDING < distance(ours, files.make(path).latents)
     )
-    empty_cache.release()
-    monkeypatch.setattr("h3_kiln.memory.placement.Needs.place", lambda self, *_: Placement([], True, 0))
-    assert torch.equal(latent(path), ours)
+    with streaming(monkeypatch):
+        assert torch.equal(latent(path), ours)
 
 
-def llama_name(name):
-    words = {"model.layers": "blk", "model.embed_tokens": "token_embd", "input_layernorm": "attn_norm"}
-    words |= {
-        "post_attention_layernorm": "ffn_norm",
-        "self_attn.o_proj": "attn_output",
-        "self_attn.": "attn_",
-        "mlp.": "ffn_",
-    }
-    return re.sub("|".join(map(re.escape, words)), lambda match: words[match[0]], name).replace("_proj", "")
+def encoder_kind(name):
+    if re.search(r"^(model|blk).*down|embed_tok|token_embd", name):
+        return "Q6_K"
+    return "Q8_0" if re.search(r"^model.*_proj\.|^blk.*(attn_(.|output)\.|ffn_(up|gate))", name) else None
 
 
-def test_a_gguf_encoder_with_its_tower_and_one_without(files):
-    def kind_of(name):
-        return (
-            "Q6_K"
-            if re.search("down|embed_tok|token_embd", name)
-            else "Q8_0"
-            if re.search(r"_proj\.|attn_(.|output)\.|ffn_(up|gate)", name)
-            else None
-        )
-
-    decoded = gguf_files.write(path := files.root / "encoder.gguf", files.encoder, kind_of)
-    twin, small = save(files.root / "gguf twin.safetensors", decoded), [Picture(noise(), short_edge=64)]
-    assert distance(embeddings(path, images=small), embeddings(twin, "bf16", small)) < 0.03
+def test_a_gguf_encoder_with_its_tower_inside_beside_it_or_missing(files, tmp_path):
+    shutil.copytree(files.folder / "tokenizer", tmp_path / "minimax_h3_tokenizer")
+    decoded = gguf_files.write(path := files.root / "encoder.gguf", files.encoder, encoder_kind)
+    twin, small = save(tmp_path / "twin.safetensors", decoded), [Picture(noise(), short_edge=64)]
+    expected = embeddings(path, images=small)
+    assert distance(expected, embeddings(twin, "bf16", small)) < 0.03
     assert distance(embeddings(path), embeddings(files.folder, "bf16")) > 0.1
 
-    text = {llama_name(name): tensor for name, tensor in files.encoder.items() if name.startswith("model.")}
-    gguf_files.write(bare := files.root / "llama.gguf", text, kind_of, "qwen3vl")
-    assert torch.equal(embeddings(bare), embeddings(path))
-    with pytest.raises(KilnError, match="llama.gguf has no vision tower"):
-        embeddings(bare, images=small)
+    llama = tmp_path / "Qwen3-VL-32B-Instruct-UD-Q4_K_XL.gguf"
+    language = gguf_files.llama_language(files.encoder)
+    gguf_files.write(llama, language, encoder_kind, "qwen3vl", describe=lambda file: file.add_rope_freq_base(5e6))
+    assert torch.equal(embeddings(llama), embeddings(path))
+    with pytest.raises(KilnError, match="XL.gguf has no vision tower. .*its mmproj file beside it"):
+        embeddings(llama, images=small)
+
+    # Qwen3.5's tower has the same blocks, and no deepstack.
+    tower = gguf_files.llama_tower(files.encoder)
+    gguf_files.write(tmp_path / "mmproj-PE.gguf", {name: t for name, t in tower.items() if "deepstack" not in name})
+    assert "mmproj-PE.gguf is another model's" in open_encoder(at(llama)).no_vision
+    gguf_files.write(own := tmp_path / "mmproj-BF16.gguf", tower, architecture="clip")
+    gguf_files.write(tmp_path / "mmproj-Q8_0.gguf", tower, lambda name: "Q8_0" if "qkv.weight" in name else None)
+    assert torch.equal(embeddings(llama, images=small), expected)
+    with pytest.raises(KilnError, match="mmproj, a vision tower alone. Leave it beside"):
+        open_encoder(at(own))
+
+    other = {"v.patch_embd.weight": tower["v.patch_embd.weight"].flip(0)}
+    gguf_files.write(tmp_path / "Qwen3-VL-32B-Thinking.mmproj-f16.gguf", tower | other)
+    assert "could each be its own" in open_encoder(at(llama)).no_vision
+    own.rename(tmp_path / "mmproj-Qwen3VL-32B-Instruct-F16.gguf")
+    assert torch.equal(embeddings(llama, images=small), expected)
+    thinking = llama.rename(tmp_path / "Qwen3-VL-32B-Thinking.i1-IQ3_XXS.gguf")
+    assert distance(embeddings(thinking, images=small), expected) > 0.1
 
 
 def test_a_gguf_that_cannot_be_used_says_why(files, tmp_path):
     gguf_files.write(path := tmp_path / "dit.gguf", without_hints(files), lambda name: LINEAR.search(name) and "TQ2_0")
     with pytest.raises(KilnError, match="stores blocks.0.* as TQ2_0. H3 Kiln decodes .*Q4_K"):
         open_transformer(at(path))
-    gguf_files.write(path, without_hints(files), lambda name: None)
-    for size in (10, 2000, path.stat().st_size - 100):
-        (cut := tmp_path / f"{size}.gguf").write_bytes(path.read_bytes()[:size])
-        with pytest.raises(KilnError, match="cut off.*Download it again"):
-            open_transformer(at(cut))
+    gguf_files.write(path, without_hints(files), describe=lambda file: file.add_uint16("split.count", 2))
+    with pytest.raises(KilnError, match="one part of a split GGUF. Join"):
+        open_transformer(at(path))
+    language = gguf_files.llama_language(files.encoder)
+    gguf_files.write(path, language, architecture="qwen3", describe=lambda file: file.add_rope_freq_base(1e6))
+    with pytest.raises(KilnError, match=r"another language model \(qwen3\)"):
+        open_encoder(at(path))
 
 
 def test_an_all_in_one_file_serves_all_three_loaders_and_gguf_is_listed(served, files):
@@ -205,18 +209,6 @@ def test_an_encoder_that_bitsandbytes_quantised_loads_as_a_folder_and_as_a_file(
     for path in (folder, single):
         with pytest.raises(KilnError, match="stored in nf4 and cannot run in bf16"):
             open_encoder(at(path), "bf16")
-
-
-def test_export_writes_the_packs_nf4_encoder_as_one_file(files, capsys):
-    from bitsandbytes.functional import QuantState, dequantize_4bit
-
-    assert command("export", path := files.root / "exported.safetensors", "--encoder", files.folder) == 0
-    assert "NOTICE" in capsys.readouterr().out
-    assert torch.equal(embeddings(path), embeddings(files.folder, "nf4"))
-    tensors, name = load_file(path), "model.language_model.layers.49.mlp.up_proj.weight"
-    state = QuantState.from_dict({key: t for key, t in tensors.items() if key.startswith(f"{name}.")}, CPU)
-    assert distance(dequantize_4bit(tensors[name], state), files.encoder["model.layers.49.mlp.up_proj.weight"]) < 0.12
-    assert not any("layers.50" in key for key in tensors) and command("export", path, "--encoder", files.folder) == 1
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("F8_E8M0", 8), ("F4", 4), ("F6_E2M3", 6), ("U16", 16), ("C64", 64)])

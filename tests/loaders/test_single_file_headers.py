@@ -15,7 +15,7 @@ from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders.find import Location
-from h3_kiln.loaders.single_file import open as single_file
+from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 
 
 def hole(*shape, dtype=torch.bfloat16):
@@ -32,6 +32,7 @@ def real():
         dit, vae = MiniMaxH3ImageTransformer2DModel(), AutoencoderKLMiniMaxH3Image()
         encoder = Qwen3VLForConditionalGeneration(config)
     lists = {"transformer": comfy_files.pruned_dit(dit), "encoder": comfy_files.encoder(encoder)}
+    lists["whole"] = comfy_files.whole_dit(dit)
     return lists | {"vae": comfy_files.vae(vae), "hub_transformer": dit.state_dict(), "hub_vae": vae.state_dict()}
 
 
@@ -41,14 +42,21 @@ def opened(tmp_path, comfyui_path, monkeypatch):
 
     def opened(kind, tensors, metadata=None, precision="auto", comfyui=comfyui_path):
         location = Location("file", save(tmp_path / "file.safetensors", tensors, metadata), comfyui)
-        return getattr(single_file, f"open_{kind}")(location, *[precision] * (kind != "vae"))
+        if kind == "vae":
+            return open_vae(location)
+        return {"encoder": open_encoder, "transformer": open_transformer}[kind](location, precision)
 
     yield opened
     (tmp_path / "file.safetensors").unlink()
 
 
 def held(handle):
-    return handle.component.nbytes + (handle.adaln.nbytes if hasattr(handle, "adaln") else 0)
+    return handle.component.nbytes
+
+
+def beside_adaln(tensors):
+    """The bytes of a transformer's tensors that are held as they are. AdaLN's become tables, of another size."""
+    return sum(tensor.nbytes for name, tensor in tensors.items() if not re.search("adaln|time_embedder", name))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +69,16 @@ def test_the_published_transformers_map(real, opened, kind, count, size):
     assert (len(tensors), handle.location.path.stat().st_size) == (count, size)
     c = handle.config
     assert (c.hidden_size, c.num_attention_heads, c.ffn_dim, c.num_layers, c.rope_theta) == (5376, 56, 14336, 50, 1e4)
-    assert handle.component.precision == kind and held(handle) == pytest.approx(size, abs=2.5e8)
+    assert handle.component.precision == kind and held(handle) == pytest.approx(beside_adaln(tensors), abs=1e5)
+    # Three uses of six steps in bf16, and the rank-8 projections with their bias in fp32, for each of the rows.
+    assert handle.adaln.nbytes <= (50 * 96768 + 10752) * (3 * 6 * 2 + 9 * 4) + 1e5
+
+
+def test_the_unpruned_transformer_maps(real, opened):
+    handle = opened("transformer", real["whole"], DIT_METADATA)
+    assert handle.location.path.stat().st_size == pytest.approx(66.29e9, abs=5e6)
+    assert held(handle) == pytest.approx(beside_adaln(real["whole"]), abs=1e5)
+    assert handle.adaln.units["tables"].scratch < 0.6e9  # one projection of the 51 at a time
 
 
 @pytest.mark.parametrize(
@@ -101,16 +118,17 @@ def test_third_parties_variations_are_read(real, opened):
     listed = {"_quantization_metadata": json.dumps({"layers": layers})}
     for tensors, metadata in ((fp8 | {"blocks.0.mlp.fc1.input_scale": hole()}, None), (prefixed, listed), (old, None)):
         handle = opened("transformer", tensors, metadata)
-        assert handle.component.precision == "fp8" and held(handle) == pytest.approx(21.0e9, abs=2.5e8)
+        assert handle.component.precision == "fp8" and held(handle) == pytest.approx(beside_adaln(fp8), abs=1e5)
     nvfp4 = comfy_files.quantised_dit(real["transformer"], "nvfp4")[0]
     nvfp4["rope.inv_freq"] = nvfp4["rope.inv_freq"].bfloat16().float()
     handle = opened("transformer", nvfp4, precision="nvfp4")
-    assert held(handle) == pytest.approx(12.6e9, abs=2.5e8) and handle.config.rope_theta == 1e4
+    assert held(handle) == pytest.approx(beside_adaln(nvfp4), abs=1e5) and handle.config.rope_theta == 1e4
 
 
 def test_auto_and_contradicting_precisions(real, opened):
     assert opened("encoder", real["encoder"]).component.precision == "nf4"
-    assert held(opened("transformer", real["transformer"], precision="int8")) == pytest.approx(21.0e9, abs=2.5e8)
+    published = beside_adaln(comfy_files.quantised_dit(real["transformer"], "int8")[0])
+    assert held(opened("transformer", real["transformer"], precision="int8")) == pytest.approx(published, abs=1e5)
     with pytest.raises(KilnError, match="stored in w4a8 and cannot run in bf16. Set precision to auto"):
         opened("transformer", comfy_files.quantised_dit(real["transformer"], "w4a8")[0], precision="bf16")
     with pytest.raises(KilnError, match="stored in int8 and cannot run in nf4"):
@@ -123,7 +141,8 @@ def without(tensors, pattern):
 
 def test_a_file_that_cannot_run_is_named_with_a_remedy(real, opened):
     dit, encoder = real["transformer"], real["encoder"]
-    original = without(dit, "adaln_t_table") | {"time_embedder.proj_in.weight": hole(5376, 256)}
+    one_head = {"final_layer.video_out.weight": hole(96, 5376), "final_layer.video_out.bias": hole(96)}
+    original = real["whole"] | one_head
     for kind, tensors, words in [
         ("transformer", original, "original layout.*pruned"),
         ("transformer", without(original, r"^(?!blocks\.[4-7]\.)"), "one shard .* original layout"),
@@ -154,11 +173,11 @@ def test_nothing_may_be_missing_left_over_or_misshapen(real, opened):
         ("transformer", without(dit, f"{layer}.comfy_quant"), f"{layer}.weight is stored as int8, with no known"),
         ("transformer", dit | {f"{layer}.bias": hole(28672)}, f"unknown .*{layer}.bias"),
         ("transformer", dit | {f"{layer}.weight": hole(28672, 256, dtype=torch.int8)}, r"is \[28672, 256\], not"),
-        ("transformer", dit | {f"{layer}.comfy_quant": as_text({"format": "mxfp8"})}, "'mxfp8' is not supported"),
+        ("transformer", dit | {f"{layer}.comfy_quant": as_text({"format": "mxfp4"})}, "'mxfp4' is not supported"),
         ("transformer", dit | {f"{layer}.comfy_quant": as_text(7)}, "does not say how it is quantised"),
         ("transformer", dit | {f"{layer}.comfy_quant": hole(2**33, dtype=torch.uint8)}, "not a short text"),
         ("transformer", dit | {"rope.inv_freq": torch.zeros(16)}, "rotary frequencies"),
-        ("transformer", dit | {"final_layer.video_out.weight": hole(96, 5376)}, "heads for 1 steps"),
+        ("transformer", dit | {"final_layer.video_out.weight": hole(96, 5376)}, "schedule of 6 steps, but .* for 1"),
         ("encoder", without(real["encoder"], r"layers\.31\.mlp\.up"), "lacks .*layers.31.mlp.up"),
         ("vae", without(real["vae"], r"blocks\.3\.attn\.to_qkv\.bias"), "lacks .*blocks.3.attn.to_k.bias"),
         ("vae", real["vae"] | {"decoder.extra": hole(1)}, "unknown .*decoder.extra"),

@@ -3,12 +3,15 @@
 import copy
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import comfy_files
+import gguf_files
 import numpy as np
+import oracle
 import pytest
 import torch
 from comfy_files import by_head, save, swapped
@@ -16,8 +19,9 @@ from diffusers.loaders.single_file_utils import convert_minimax_h3_transformer_c
 from diffusers.models.transformers.transformer_minimax_h3_image import MiniMaxH3ImageRotaryPosEmbed
 from oracle import distance
 from PIL import Image
-from running import CPU, PROMPT, SMALL, at, encode, generate, graph
+from running import CPU, PROMPT, SMALL, at, encode, generate, graph, node
 from safetensors.torch import load_file, save_file
+from single_files import streaming
 from skimage import data
 
 from h3_kiln.engine.blocks.stock_block import StockBlocks
@@ -26,7 +30,9 @@ from h3_kiln.engine.pictures.references import EdgeLimits, Picture
 from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.weights import Tables
 from h3_kiln.errors import KilnError
+from h3_kiln.loaders.comfyui import model_folders
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
+from h3_kiln.loaders.single_file.parts import installed
 from h3_kiln.pipeline.encoding import Encoding
 from h3_kiln.pipeline.executor import LocalExecutor
 from h3_kiln.pipeline.request import Request
@@ -34,6 +40,7 @@ from h3_kiln.pipeline.vae_stages import encode_picture
 
 # Bounds on the latent's distance from the unquantised model's, about twice what each format gives here.
 DITS = {"bf16": 0.005, "int8": 0.007, "fp8": 0.012, "nvfp4": 0.035, "w4a8": 0.027}
+DITS |= {"w3a8": 0.06, "w5a8": 0.018, "w6a8": 0.011, "w4a4": 0.055, "mxfp8": 0.013}
 ENCODERS = {"int8": 0.006, "nvfp4": 0.03}
 
 
@@ -49,6 +56,58 @@ def test_each_transformer_gives_the_latent_of_its_diffusers_form(files, kind):
     assert reference.job.transformer.component.precision == kind
     assert distance(reference.latents, expected) < DITS["bf16"]
     assert max(distance(result.latents, files.latent) for result in (reference, fast)) < DITS[kind]
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("w3a8", 3), ("w5a8", 5), ("w6a8", 6), ("w4a4", 4), ("mxfp8", 8)])
+def test_a_low_bit_file_stays_packed_and_streams_and_a_wrong_scale_shows(files, tmp_path, monkeypatch, kind, bits):
+    path, _ = files.dit_as(kind)
+    whole = files.make(path).latents
+    held, plain = (open_transformer(at(each)).component.units["block.1"].nbytes for each in (path, files.folder))
+    assert bits < 16 * held / plain < bits + 0.7
+
+    def spoiled(name, tensor):
+        if not name.endswith(("fc2.weight_s_channel", "fc2.weight_scale")):
+            return tensor
+        return tensor * 4 if tensor.dtype == torch.float32 else tensor.view(torch.uint8) + 2
+
+    wrong = save(tmp_path / "wrong", {name: spoiled(name, tensor) for name, tensor in load_file(path).items()})
+    assert distance(files.make(wrong).latents, whole) > 3 * DITS["bf16"]
+    with streaming(monkeypatch):
+        assert torch.equal(files.make(path).latents, whole)
+
+
+def tables_of(path):
+    return open_transformer(at(path)).adaln.units["tables"].read(CPU, lambda: None)
+
+
+def test_an_unpruned_file_has_the_folders_tables_bit_for_bit(files, tmp_path):
+    path = save(tmp_path / "whole", files.whole_dit, comfy_files.DIT_METADATA)
+    ours, folder = tables_of(path), tables_of(files.folder)
+    assert all(torch.equal(ours[name], table) for name, table in folder.items())
+    assert not torch.equal(tables_of(files.dit_as("bf16")[0])["blocks"], folder["blocks"])
+    assert distance(files.make(path).latents, files.latent) < 0.0015  # only its heads are rounded
+    wrong = {name: swapped(tensor) if "adaln" in name else tensor for name, tensor in files.whole_dit.items()}
+    assert distance(files.make(save(tmp_path / "wrong", wrong)).latents, files.latent) > 3 * DITS["bf16"]
+
+
+def test_an_unpruned_int8_file_gives_its_twins_tables_and_latent(files, tmp_path):
+    stored, decoded = comfy_files.quantised_dit(files.whole_dit, "int8")
+    stored, projections = comfy_files.quantised(stored, "int8", r".*adaln_proj\.linear\.weight", group=16)
+    decoded |= {name: tensor for name, tensor in projections.items() if "adaln" in name}
+    path, twin = save(tmp_path / "int8", stored), save(tmp_path / "twin", decoded)
+    assert distance(tables_of(path)["blocks"], tables_of(twin)["blocks"]) < 0.001
+    result = files.make(path)
+    assert result.job.transformer.component.precision == "int8"
+    assert distance(result.latents, files.make(twin).latents) < DITS["bf16"]
+
+
+def test_what_pruning_left_in_a_file_changes_nothing(files, tmp_path):
+    left = {"adaln_basis": torch.randn(8, 32), "adaln_mean": torch.randn(32)}
+    plain = files.make(files.dit_as("bf16")[0]).latents
+    assert torch.equal(files.make(save(tmp_path / "left", files.dit | left)).latents, plain)
+    tensors = {name: tensor for name, tensor in (files.dit | left).items() if "comfy" not in name}
+    gguf_files.write(tmp_path / "left.gguf", tensors, lambda name: "Q8_0" if name == "adaln_basis" else None)
+    assert torch.equal(files.make(tmp_path / "left.gguf").latents, plain)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8", "nvfp4"])
@@ -78,10 +137,40 @@ def test_a_wrong_layout_would_be_noticed(files, tmp_path, word, mistake):
     assert distance(files.make(save(tmp_path / "dit", wrong)).latents, files.latent) > 3 * DITS["bf16"]
 
 
-def test_the_files_own_sigmas_count(files, tmp_path):
-    sigmas = [1.0, 0.9, 0.7, 0.5, 0.3, 0.1, 0.0]
+@pytest.mark.parametrize("sigmas", [[1.0, 0.9, 0.7, 0.5, 0.3, 0.1, 0.0], [1.0, 12 / 13, 0.0]])
+def test_the_files_own_sigmas_count(files, tmp_path, sigmas):
     path = save(tmp_path / "dit", files.dit, {"config": json.dumps({"transformer": {"pdd_sigmas": sigmas}})})
-    assert open_transformer(at(path)).grid.sigmas == pytest.approx(sigmas)
+    stock = copy.copy(files.stock)
+    stock.register_to_config(sample_sigmas=sigmas)
+    expected = oracle.run(stock, PROMPT)[1]
+    assert distance(files.make(path).latents, expected) < DITS["bf16"] < distance(files.latent, expected)
+
+
+def saved_by_comfyui(lora, saved="lora"):
+    """The metadata of a model that ComfyUI's ModelSave wrote."""
+    nodes = {
+        "model": node("UNETLoader", unet_name="minimax_h3_image_pruned_bf16.safetensors"),
+        "lora": node("LoraLoaderModelOnly", model=["model", 0], lora_name=lora, strength_model=1.0),
+        "save": node("ModelSave", model=[saved, 0]),
+    }
+    return {"prompt": json.dumps(nodes)}
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "merged"),
+    [
+        ("minimax_h3_image_pdmd_2step_bf16", {}, "pdmd_video"),
+        ("MiniMax-H3-Image-pdmd-merged-int8_convrot", {}, "pdmd_video"),
+        ("mine", saved_by_comfyui("fast/minimax_h3_pdmd_2nfe_comfyui.safetensors"), "pdmd_video"),
+        ("mine", {"modelspec.merged_from": "linoyts/MiniMax-H3-Image-pDMD-2steps"}, "pdmd_image"),
+        ("h3_turbo_3step", {}, "unknown"),
+        ("mine", saved_by_comfyui("minimax_h3_pdmd_2nfe_comfyui.safetensors", saved="model"), None),
+        ("mine", saved_by_comfyui("watercolour.safetensors"), None),
+        ("minimax_h3_image_pdd_6step", {"prompt": "a cat"}, None),
+    ],
+)
+def test_a_merged_few_step_lora_is_known_by_the_metadata_or_the_published_name(files, tmp_path, name, metadata, merged):
+    assert open_transformer(at(save(tmp_path / f"{name}.safetensors", files.dit, metadata))).few_step == merged
 
 
 def test_the_bf16_encoder_is_the_folders_bit_for_bit(files):
@@ -103,6 +192,27 @@ def test_each_quantised_encoder_gives_the_latent_of_its_diffusers_form(files, ki
     assert distance(ours, files.stock_with("text_encoder", language)) < DITS["bf16"]
     assert 0 < distance(ours, files.latent) < ENCODERS[kind]
     assert open_encoder(at(path)).component.precision == kind
+
+
+def test_a_vae_or_transformer_loads_from_a_folder_of_its_own(files, tmp_path):
+    shutil.copytree(files.folder / "vae_diffusers", tmp_path / "diffusers/ostris/vae")
+    shutil.copytree(files.folder / "vae_diffusers", tmp_path / "vae/tuned")
+    shutil.copytree(files.folder / "transformer_diffusers", tmp_path / "diffusers/tuned")
+    shutil.copytree(files.folder / "text_encoder", tmp_path / "diffusers/qwen")
+    folders, file = model_folders(tmp_path), "tuned/diffusion_pytorch_model.safetensors"
+    assert folders.names("vae")[1:-1] == installed(folders, "vae") == ["ostris/vae", file]
+    assert folders.names("transformer")[1:-1] == ["tuned"]
+    dit = folders.find("transformer", "tuned").path
+    for vae in (*(folders.find("vae", name).path for name in ("ostris/vae", file)), files.folder / "vae_diffusers"):
+        assert np.array_equal(files.make(dit, vae=vae).pixels[0].numpy(), files.pixels)
+
+    with pytest.raises(KilnError, match="describes MiniMax-H3-Image's VAE alone"):
+        open_transformer(at(tmp_path / "vae/tuned"))
+    with pytest.raises(KilnError, match="Qwen3-VL encoder alone.*as text_encoder/ beside"):
+        open_encoder(folders.find("encoder", "qwen"))
+    (tmp_path / "vae/tuned/config.json").unlink()
+    with pytest.raises(KilnError, match="without its config.*config.json beside it"):
+        open_vae(folders.find("vae", file))
 
 
 def test_the_vae_gives_the_folders_pixels_and_moments(files, tmp_path):

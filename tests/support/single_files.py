@@ -1,5 +1,6 @@
 """One small model as a checkpoint folder and in Comfy-Org's formats."""
 
+import contextlib
 import copy
 import functools
 import shutil
@@ -13,6 +14,8 @@ from running import CPU, PROMPT, SMALL, at, encode, generate
 from h3_kiln.engine.progress import Progress
 from h3_kiln.loaders.open import open_transformer, open_vae
 from h3_kiln.loaders.single_file.vae import LATENTS_MEAN, LATENTS_STD
+from h3_kiln.memory.placement import Placement
+from h3_kiln.memory.weight_cache import CACHE
 from h3_kiln.pipeline.request import Request
 
 # Small, but as released in all that a single file cannot state, and as wide as the rotations need.
@@ -26,12 +29,22 @@ RECIPE = Recipe(
 )
 
 
+@contextlib.contextmanager
+def streaming(monkeypatch):
+    """With no weights resident."""
+    CACHE.release()
+    with monkeypatch.context() as patch:
+        patch.setattr("h3_kiln.memory.placement.Needs.place", lambda self, *_: Placement([], True, 0))
+        yield
+
+
 class Files:
     def __init__(self, root):
         self.root, self.folder = root, build(RECIPE).save(root / "hub")
         self.stock = oracle.stock(self.folder)
         exact = copy.deepcopy(self.stock.transformer).float()
         self.dit, self.encoder = comfy_files.pruned_dit(exact), comfy_files.encoder(self.stock.text_encoder)
+        self.whole_dit = comfy_files.whole_dit(exact)
         weights = type(self.stock.vae).from_pretrained(self.folder / "vae_diffusers")
         self.vae = save(root / "vae.safetensors", comfy_files.vae(weights))
         shutil.copytree(self.folder / "tokenizer", root / "minimax_h3_tokenizer")

@@ -1,0 +1,48 @@
+"""Whether a few-step LoRA has been merged into a transformer.
+
+A merge keeps the base's tensors, and usually its metadata and size too, so the weights do not show it.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+
+from ..engine.sampling.schedule import GRID_STEPS, Grid
+from .find import Location
+
+# The published merges and LoRAs, by the `spacing` that each needs. The merges hold the video model's LoRA.
+_PUBLISHED = {
+    "pdmd_video": re.compile(r"minimax[-_]h3[-_]image[-_]pdmd[-_](2step(?!s)|merged)|pdmd[-_]2nfe", re.IGNORECASE),
+    "pdmd_image": re.compile(r"minimax[-_]h3[-_]image[-_]pdmd[-_]2steps", re.IGNORECASE),
+}
+_FEW_STEPS = re.compile(r"dmd|turbo|lightning|lightx2v|(?<![a-z0-9])[1-5][-_ ]?(steps?|nfe)(?![a-z])", re.IGNORECASE)
+_TITLES = ("name", "ss_output_name", "modelspec.title", "modelspec.merged_from", "general.name")
+_SAVE_NODES = ("ModelSave", "CheckpointSave")
+
+
+def merged_into(location: Location, grid: Grid, metadata: Mapping[str, str]) -> str | None:
+    """The `spacing` of the LoRA that the transformer is known to hold, or "unknown" if it only sounds like one."""
+    if grid.steps != GRID_STEPS:  # it states its own schedule
+        return None
+    titles = [metadata[key] for key in _TITLES if key in metadata]
+    # What the metadata says comes before the name, which anyone may have changed.
+    clues = [*_loras_saved_in(metadata), *titles, location.path.name]
+    for clue in clues:
+        for spacing, pattern in _PUBLISHED.items():
+            if pattern.search(clue):
+                return spacing
+    return "unknown" if any(map(_FEW_STEPS.search, clues)) else None
+
+
+def _loras_saved_in(metadata: Mapping[str, str]) -> Iterator[str]:
+    """The LoRAs on the way to ComfyUI's save node, which writes its graph into the file."""
+    try:
+        graph = json.loads(metadata["prompt"])
+        node = next(node for node in graph.values() if node["class_type"] in _SAVE_NODES)
+        for _ in graph:  # no way is longer, unless it is a loop
+            source, _slot = node["inputs"]["model"]
+            node = graph[source]
+            if "lora_name" in node["inputs"] and node["inputs"].get("strength_model"):
+                yield str(node["inputs"]["lora_name"])
+    except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError):
+        return  # the way ends at the loader, or this is no such graph
