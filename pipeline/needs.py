@@ -49,7 +49,7 @@ def of_workload(workload: Workload, kernels: KernelSet | None, device: torch.dev
     config, adapters = handle.config, handle.adapters
     beside = [handle.adaln, *(adapter.component for adapter in adapters)]
     working = estimates.sampling(config, workload.tokens, handle.component.precision, kernels, device)
-    working += SAMPLER_BYTES * workload.sampler_values
+    working += SAMPLER_BYTES * workload.sampler_values + workload.extra_bytes
     if workload.off_grid:
         working += estimates.off_grid(config)
     if adapters:

@@ -29,7 +29,6 @@ MAX_TILE = 4096
 NEEDS_START_BELOW = 0.95  # a first sigma that pure noise no longer stands in for
 START, MASK = "The start", "The mask"
 MAX_TOTAL_PIXELS = 200_000_000  # of the pictures that it brings
-MASK_MARGIN = 128
 
 Spacing = Literal["auto", "grid", "pdmd_image", "pdmd_video"]
 # One number, or one for each picture. Flags, forms and tables give it as text.
@@ -139,9 +138,7 @@ class Request(Fields):
         "memory. Lossy: no tile sees the others. 0 is no tiles.",
     )
 
-    margin: int = Field(
-        default=MASK_MARGIN, ge=0, le=MAX_SIDE, description="Pixels around the mask that the model also sees."
-    )
+    margin: int = Field(default=128, ge=0, le=MAX_SIDE, description="Pixels around the mask that the model also sees.")
     grow: int = Field(default=0, ge=0, le=1024, description="Pixels by which the mask is widened.")
     feather: int = Field(
         default=0, ge=0, le=1024, description="Pixels over which the edit fades in, inwards from the mask's edge."

@@ -30,6 +30,7 @@ class Workload:
     tile: Size | None = None  # the part of the latent that the transformer sees at once, if not all of it
     off_grid: bool = True  # whether a step may lie off the checkpoint's sigmas
     together: bool = False  # whether the solver holds all pictures at once, as ComfyUI's do
+    extra_bytes: int = 0  # working memory of a runner that does more than run the blocks
     upscaler: Component | None = None
     vae: "VaeHandle | None" = None  # if it will decode the result, its kernels are chosen with the transformer's
 
