@@ -48,7 +48,10 @@ def plan_schedule(request: Request, transformer: "TransformerHandle") -> Plan:
     request.check_steps(len(sigmas) - 1, f"denoise {request.denoise:g} leaves")
     own_grid = Grid(tuple(map(grid.snapped, shifted(steps)))) if spacing == "pdmd_image" else None
     schedule = Schedule(grid, sigmas, request.method, request.draft_steps, own_grid)
-    return Plan(schedule, steps, _notes(request, few_steps, spacing, steps))
+    notes = _notes(request, few_steps, spacing, steps)
+    if grid.steps != GRID_STEPS and whole == grid.sigmas:
+        notes.append(f"{transformer.component.model} states a schedule of its own, so this ran {grid.steps} steps.")
+    return Plan(schedule, steps, notes)
 
 
 def check_sigmas(transformer: "TransformerHandle", sigmas: Sequence[float]) -> None:
@@ -63,7 +66,14 @@ def check_sigmas(transformer: "TransformerHandle", sigmas: Sequence[float]) -> N
 
 
 def _few_steps(transformer: "TransformerHandle") -> list[_FewStep]:
-    return [_FewStep(each.component.model, each.few_step) for each in transformer.adapters if each.few_step]
+    loras = [_FewStep(each.component.model, each.few_step) for each in transformer.adapters if each.few_step]
+    if not transformer.few_step:
+        return loras
+    merged = _FewStep(transformer.component.model, transformer.few_step)
+    for lora in loras:
+        if lora.spacing in PDMD_STEPS and merged.spacing in PDMD_STEPS:
+            raise KilnError(f"{merged.name} has a few-step LoRA merged in, and {lora.name} is one too. Leave it out.")
+    return [merged, *loras]
 
 
 def _spacing(request: Request, known: Sequence[_FewStep]) -> str:

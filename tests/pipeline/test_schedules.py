@@ -241,6 +241,13 @@ def test_a_few_step_lora_at_another_count_is_refused_unless_the_grid_is_asked_fo
     assert torch.equal(on_the_grid.pixels, make(plain).pixels) and "expect a worse" in on_the_grid.warnings[0]
 
 
+def test_a_checkpoint_with_a_few_step_lora_merged_in_runs_its_schedule(plain):
+    merged = dataclasses.replace(open_transformer(at(plain)), few_step="pdmd_video")
+    result = generate(merged, open_vae(at(plain)), encode(plain), Request(**SMALL))
+    assert torch.equal(result.pixels, make(plain, steps=2, spacing="pdmd_video").pixels)
+    assert "plain is a few-step model, so this ran its own 2 steps" in result.warnings[0]
+
+
 def test_a_stretch_of_a_few_step_loras_sigmas_keeps_its_heads(distilled):
     assert distilled("pdmd_image", sigmas="[1, 0.923]").job.schedule.heads(1, 12 / 13) == {0: 1}
 
