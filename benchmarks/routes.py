@@ -21,11 +21,13 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from PIL import Image
 
 from h3_kiln.pipeline.pictures import outputs
+from h3_kiln.pipeline.pictures.photo import Photo
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -33,9 +35,19 @@ from install import comfyui_for_tests  # noqa: E402
 from server import OPENER, Server, free_port, link  # noqa: E402
 
 
+class Timing(NamedTuple):
+    """Of one request, in seconds."""
+
+    engine: float
+    encoding: float
+    waited: float
+    graph: float | None  # in ComfyUI
+
+
 def ask(url, body=None):
+    data = json.dumps(body).encode() if body else None
     try:
-        with OPENER.open(urllib.request.Request(url, body and json.dumps(body).encode()), timeout=3600) as answer:
+        with OPENER.open(urllib.request.Request(url, data), timeout=3600) as answer:
             return answer.status, json.load(answer)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error)
@@ -74,17 +86,17 @@ def overhead(url, size, seed):
     waited = time.perf_counter() - started
     png = base64.b64decode(reply["data"][0]["b64_json"])
     engine = sum(stage["seconds"] for stage in ask(f"{url}/status")[1]["last_run"]["stages"])
-    image = Image.open(io.BytesIO(png)).copy()
+    photo = Photo.of(Image.open(io.BytesIO(png)))
     started = time.perf_counter()
-    outputs.encode(image)
+    outputs.write(photo)
     encoding = time.perf_counter() - started
-    return engine, encoding, waited - engine - encoding, waited - graph_seconds(url, engine + encoding)
+    return Timing(engine, encoding, waited, graph_seconds(url))
 
 
-def graph_seconds(url, otherwise):
+def graph_seconds(url):
     """How long ComfyUI took over the last graph, as it would for the canvas."""
     if not url.endswith("/h3-kiln"):
-        return otherwise
+        return None
     (entry,) = ask(f"{url.removesuffix('/h3-kiln')}/history?max_items=1")[1].values()
     events = dict(entry["status"]["messages"])
     return (events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"]) / 1000
@@ -105,28 +117,34 @@ def crowd(url, pid, first_seed):
     return statuses.count(200), slowest, psutil.Process(pid).memory_info().rss
 
 
+def report_overhead(name, runs):
+    engine = statistics.median(run.engine for run in runs)
+    encoding = statistics.median(run.encoding for run in runs)
+    print(f"{name}: engine {engine:.2f} s, PNG {encoding:.2f} s (medians)")
+    beyond = {"engine and PNG": [run.waited - run.engine - run.encoding for run in runs]}
+    if runs[0].graph is not None:
+        beyond["graph"] = [run.waited - run.graph for run in runs]
+    for base, added in beyond.items():
+        shares = ", ".join(f"{seconds / run.engine:.1%}" for seconds, run in zip(added, runs, strict=True))
+        print(f"  beyond the {base}: {statistics.median(added):.3f} s; of the engine's time: {shares}")
+
+
 def main():
+    servers = {"comfyui": comfyui, "standalone": standalone}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="2048x2048")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default="miniature")
-    parser.add_argument("--only", choices=("comfyui", "standalone"))
+    parser.add_argument("--only", choices=servers)
     args = parser.parse_args()
-    for start in (each for each in (comfyui, standalone) if args.only in (None, each.__name__)):
-        with start(args.model) as (url, pid):
+    for name in [args.only] if args.only else servers:
+        with servers[name](args.model) as (url, pid):
             picture(url, "256x256", 0)
             ask(f"{url}/health")
-            for n in range(args.rounds):
-                served, slowest, memory = crowd(url, pid, 100 * (n + 1))
-                print(
-                    f"{start.__name__}: {served} of 50 served, /health at most {slowest:.2f} s, {memory / 1e6:.0f} MB"
-                )
-            runs = [overhead(url, args.size, seed) for seed in range(args.rounds)]
-            engine, encoding, *added = map(statistics.median, zip(*runs, strict=True))
-            print(f"{start.__name__}: engine {engine:.2f} s, PNG {encoding:.2f} s (medians)")
-            for column, base in enumerate(("engine and PNG", "graph")[: 2 if start is comfyui else 1]):
-                shares = ", ".join(f"{run[2 + column] / run[0]:.1%}" for run in runs)
-                print(f"  beyond the {base}: {added[column]:.3f} s; of the engine's time: {shares}")
+            for number in range(1, args.rounds + 1):
+                served, slowest, memory = crowd(url, pid, 100 * number)
+                print(f"{name}: {served} of 50 served, /health at most {slowest:.2f} s, {memory / 1e6:.0f} MB")
+            report_overhead(name, [overhead(url, args.size, seed) for seed in range(args.rounds)])
 
 
 if __name__ == "__main__":
