@@ -140,6 +140,8 @@ class _Builder:
     def _schedule(self) -> Link:
         request = self.request
         inputs = self._settings(*SCHEDULE_SETTINGS)
+        if not request.chooses_steps:  # a few-step LoRA then brings its own count
+            del inputs["steps"]
         if request.sigmas:
             # Without exponents, which core's node does not read.
             text = ", ".join(np.format_float_positional(sigma, trim="-") for sigma in request.sigmas)

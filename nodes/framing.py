@@ -247,11 +247,14 @@ class H3KilnKeepUnchanged(Node):
         seam = Seam(feather, match_colour)
         found = [keep_unchanged(picture, edit, grow, seam) for picture, edit in zip(pictures, edits, strict=True)]
         progress = NodeProgress()
+        delivery = watch().delivery
         for mask in found:
-            progress.warn(describe_change(mask))
+            # A route's client sees only warnings.
+            report = progress.inform if mask.any() and not delivery else progress.warn
+            report(describe_change(mask))
         result = with_provenance(to_intermediate(pictures), provenance_of(image))
         output_masks = to_intermediate(to_floats(torch.stack(found)))
-        if delivery := watch().delivery:
+        if delivery:
             delivery.found_masks += map(Photo.of, found)
             return io.NodeOutput(result, output_masks, ui=progress.ui())
         return io.NodeOutput(result, output_masks, ui=progress.ui() | _preview(output_masks))

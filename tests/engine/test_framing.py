@@ -254,7 +254,7 @@ def test_a_starts_mask_may_have_another_scale():
     [
         (torch.zeros(1, 64, 64), "blank 64x64 mask that Load Image"),
         (torch.zeros(1, 80, 90), "mask is empty"),
-        (torch.ones(1, 90, 80), "mask is 80x90 but start is 90x80"),
+        (torch.ones(1, 90, 80), "mask is 80x90 and start is 90x80"),
         (torch.ones(2, 80, 90), "2 masks"),
         (torch.full((80, 90), math.nan), "NaN"),
     ],
