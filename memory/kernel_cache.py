@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,7 +54,7 @@ def choose_kernels(
     attention: str,
     progress: Progress,
     forced: Mapping[str, str] | None = None,
-    before_trial: Callable[[], None] | None = None,
+    *,
     lora: bool = False,
     vae: Mapping[str, Any] | None = None,
 ) -> KernelSet:
