@@ -23,6 +23,8 @@ from transformers import (
 
 SIGMAS = (1.0, 0.9675236940383911, 0.8875485062599182, 0.75, 0.5327739119529724, 0.23200887441635132, 0.0)
 MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+OUTLIER_CHANNEL = 7
+ORDINARY_STATE = 1.75  # the size of a channel of the smallest encoder's result
 COMPONENTS = {
     "text_encoder": ("transformers", "Qwen3VLForConditionalGeneration", "text_encoder"),
     "tokenizer": ("transformers", "Qwen2TokenizerFast", "tokenizer"),
@@ -76,6 +78,7 @@ class Recipe:
     corpus: Iterable[str] = ("a red circle on a blue background, in Picture 1",)
     shard_size: str = "5GB"
     vision_min_pixels: int = 65536
+    real_magnitudes: bool = False  # see `add_outliers`
 
 
 def make_tokenizer(corpus: Iterable[str]) -> Qwen2Tokenizer:
@@ -105,13 +108,41 @@ def enliven(model: torch.nn.Module, gain: float = 1.0) -> None:
             weight.normal_(mean=0.5 if "scale" in name else 1.0, std=0.1)
 
 
+@torch.no_grad()
+def add_outliers(parts: "Parts") -> None:
+    """The outliers that are reported of the real weights, for a prompt that begins with the word "a".
+
+    Its state in the encoder is about 57 times the other tokens'. In the transformer it is embedded near 100,000, and
+    the first block's feed-forward takes its row into the millions. One channel carries that, and no other row has it.
+    """
+    language = parts.encoder.model.language_model
+    language.embed_tokens.weight[:, OUTLIER_CHANNEL] = 0
+    for layer in language.layers:
+        layer.self_attn.o_proj.weight[OUTLIER_CHANNEL] = 0
+        layer.mlp.down_proj.weight[OUTLIER_CHANNEL] = 0
+    token = parts.processor.tokenizer.convert_tokens_to_ids("a")
+    ordinary_norm = ORDINARY_STATE * language.config.hidden_size**0.5
+    language.embed_tokens.weight[token, OUTLIER_CHANNEL] = 57 * ordinary_norm
+
+    model = parts.transformer
+    first = model.transformer_blocks[0]
+    writers = [model.proj_in, model.context_embedder, first.attn.to_out[0]]
+    for block in model.token_refiner.refiner_blocks:
+        writers += [block.attn.to_out[0], block.ff.net[2]]
+    for layer in writers:
+        for tensor in layer.parameters():
+            tensor[OUTLIER_CHANNEL] = 0
+    model.context_embedder.weight[OUTLIER_CHANNEL, OUTLIER_CHANNEL] = 100_000 / (57 * ordinary_norm)
+    first.norm2.weight[OUTLIER_CHANNEL] = 2000
+
+
 @dataclass
 class Parts:
     recipe: Recipe
-    processor: Any
-    encoder: Any
-    transformer: Any
-    vae: Any
+    processor: Qwen3VLProcessor
+    encoder: Qwen3VLForConditionalGeneration
+    transformer: MiniMaxH3ImageTransformer2DModel
+    vae: AutoencoderKLMiniMaxH3Image
 
     def set_published_dtypes(self) -> None:
         """bf16, but fp32 for the VAE and the transformer's ends."""
@@ -149,6 +180,7 @@ class Parts:
 
 
 def build(recipe: Recipe, device: str = "cpu") -> Parts:
+    """The three models and the processor, with random weights from the recipe's seed."""
     torch.manual_seed(recipe.seed)
     tokenizer = make_tokenizer(recipe.corpus)
     text: dict[str, Any] = {"vocab_size": 512, **TEXT, **recipe.text}
@@ -191,4 +223,6 @@ def build(recipe: Recipe, device: str = "cpu") -> Parts:
     enliven(parts.vae)
     for block in parts.transformer.transformer_blocks:
         block.attn.norm_q.weight.data *= 3  # sharp attention, so that a few tokens among many still count
+    if recipe.real_magnitudes:
+        add_outliers(parts)
     return parts

@@ -91,9 +91,9 @@ def encode(
     if kernels is None:
         vae.quant_conv.register_forward_hook(lambda *_: tick(1))
         return check_finite(vae.encode(x, return_dict=False)[0].parameters.cpu(), "VAE encoder")
-    # On a GPU diffusers' fp32 convolutions run in TF32, which has fp16's precision and more range.
-    moments = encoder.encode(vae, x.half() if x.is_cuda else x, tick).cpu()
-    if x.is_cuda and not moments.isfinite().all():
+    dtype = encoder.compute_type(device)
+    moments = encoder.encode(vae, x.to(dtype), tick).cpu()
+    if dtype == torch.float16 and not moments.isfinite().all():
         log.warning("H3 Kiln: this picture overflows the VAE encoder in fp16, so it is encoded again in fp32.")
         moments = encoder.encode(vae, x, lambda _: tick(0)).cpu()
     return check_finite(moments, "VAE encoder")

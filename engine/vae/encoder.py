@@ -23,6 +23,11 @@ def batch_size(device: torch.device) -> int:
     return 8 if device.type == "cuda" else 1
 
 
+def compute_type(device: torch.device) -> torch.dtype:
+    """On a GPU diffusers' fp32 convolutions run in TF32, which has fp16's precision and more range."""
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
 def encode(vae: AutoencoderKLMiniMaxH3Image, x: Tensor, tick: Callable[[int], None]) -> Tensor:
     """Moments in fp32, from normalised pixels [1, 3, height, width] in the type to compute in."""
     size = Size.of(x)
