@@ -26,17 +26,30 @@ NOT_NEEDED = ("torch", "torchvision", "numpy", "comfyui-frontend-package", "comf
 
 
 def missing(wanted: list[str], have: dict[str, str]) -> dict[str, str]:
-    """Versions by name, of those and all that they need. In `have`, an empty version stands for any."""
-    found, waiting = {}, [*map(Requirement, wanted)]
+    """The libraries to pack, with their versions. In `have`, an empty version stands for any."""
+    found = {}
+    waiting = [Requirement(line) for line in wanted]
     while waiting:
-        name = canonicalize_name((need := waiting.pop()).name)
-        met = name in have and (not have[name] or need.specifier.contains(have[name], prereleases=True))
-        if not (
-            met or name in found or name in NOT_NEEDED or (need.marker and not need.marker.evaluate({"extra": ""}))
-        ):
-            found[name] = metadata.version(name)
-            waiting += map(Requirement, metadata.requires(name) or [])
+        need = waiting.pop()
+        name = canonicalize_name(need.name)
+        if name in found or name in NOT_NEEDED:
+            continue
+        if need.marker and not need.marker.evaluate({"extra": ""}):
+            continue
+        if name in have and (not have[name] or need.specifier.contains(have[name], prereleases=True)):
+            continue
+        found[name] = metadata.version(name)
+        waiting += map(Requirement, metadata.requires(name) or [])
     return found
+
+
+def install(versions: dict[str, str], site: str, python: str, machine: str) -> None:
+    """Installs another machine's wheels into the folder `site`."""
+    platforms = [f"--platform=manylinux_2_{minor}_{machine}" for minor in range(17, 40)]
+    platforms.append(f"--platform=manylinux2014_{machine}")
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--only-binary=:all:"]
+    pinned = [f"{name}=={version}" for name, version in versions.items()]
+    subprocess.run([*pip, "--target", site, "--python-version", python, *platforms, *pinned], check=True)
 
 
 def main() -> None:
@@ -53,27 +66,12 @@ def main() -> None:
         for name, version in re.findall(r"^([\w.-]+)(?:==(\S+))?", args.have.read_text(), re.M)
     }
     wanted = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
-    wanted += [*FOR_TESTS, *([*host_requirements(pinned_comfyui()), "torchaudio"] if args.comfyui else [])]
+    wanted += FOR_TESTS
+    if args.comfyui:
+        wanted += [*host_requirements(pinned_comfyui()), "torchaudio"]
     packed = missing(wanted, have)
-    platforms = [f"--platform=manylinux_2_{minor}_{args.machine}" for minor in range(17, 40)] + [
-        f"--platform=manylinux2014_{args.machine}"
-    ]
     with tempfile.TemporaryDirectory() as site, tarfile.open(args.output, "w:xz") as archive:
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "-q",
-            "--no-deps",
-            "--no-compile",
-            "--only-binary=:all:",
-            "--target",
-            site,
-        ]
-        subprocess.run(
-            [*command, "--python-version", args.python, *platforms, *map("==".join, packed.items())], check=True
-        )
+        install(packed, site, args.python, args.machine)
         for path in Path(site).glob("bitsandbytes/libbitsandbytes_*"):
             if not path.stem.endswith(("_cpu", f"_cuda{args.cuda}")):
                 path.unlink()

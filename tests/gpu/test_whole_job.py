@@ -24,7 +24,7 @@ from h3_kiln.memory.disk_cache import ENCODINGS
 from h3_kiln.memory.placement import Placement
 from h3_kiln.pipeline.needs import of_sampling
 from h3_kiln.pipeline.request import Request
-from h3_kiln.pipeline.sampling import kernels_for
+from h3_kiln.pipeline.transformer import kernels_for
 
 CUDA = torch.cuda.is_available()
 DEVICE = find_device("cuda" if CUDA else "cpu")
@@ -72,7 +72,7 @@ def test_first_cached_and_streamed_loads_give_the_same_bytes(folder, empty_cache
     first = afresh()
     assert oracle.distance(first.latents, picture(folder).latents) <= limit
     assert torch.equal(afresh().pixels, first.pixels)
-    needs = of_sampling(first.job, kernels_for(first.job.transformer, first.job.request, DEVICE, Progress()), DEVICE)
+    needs = of_sampling(first.job, kernels_for(first.job.workload, DEVICE, Progress()), DEVICE)
     room = (needs.least(DEVICE) + needs.whole(DEVICE)) // 2 + budget.DEVICE_RESERVE
     monkeypatch.setattr(budget, "read_memory", lambda _: budget.Readings(10**11, 10**11, room - empty_cache.held()))
     monkeypatch.setenv("H3_KILN_CACHE_DIR", f"{ENCODINGS.folder.parent}-streamed")
@@ -129,12 +129,16 @@ def test_a_lora_changes_fast_as_it_changes_reference(folder, tmp_path, precision
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("comfy_kitchen"), reason="ComfyUI's libraries are not installed")
-def test_the_graph_through_comfyui(folder, tmp_path, request):
+def test_a_picture_and_an_edit_through_comfyui(folder, tmp_path, request):
     server = (
         Comfy(tmp_path, cpu=False, args=["--front-end-root", tmp_path]) if CUDA else request.getfixturevalue("comfy")
     )
     (server.base / "models/diffusers/wide").symlink_to(folder)
     with server if CUDA else contextlib.nullcontext():
-        result = server.run(graph("wide", encoder=ENCODER, **SIZE))
-        assert result.error is None and server.get("/h3-kiln/status")["device"] == str(DEVICE)
-    assert np.array_equal(result.images[0], picture(folder).pixels[0])
+        plain = server.run(graph("wide", encoder=ENCODER, **SIZE))
+        edit = server.run(graph("wide", encoder=ENCODER, images=[server.upload(noise(), "wide.png")], **SIZE))
+        assert plain.error is None and edit.error is None
+        assert server.get("/h3-kiln/status")["device"] == str(DEVICE)
+        assert "no checked kernel fits" not in server.log()
+    assert np.array_equal(plain.images[0], picture(folder).pixels[0])
+    assert np.array_equal(edit.images[0], picture(folder, images=[noise()]).pixels[0])
