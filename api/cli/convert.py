@@ -4,10 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
-from PIL import Image
-
 from ... import files
 from ...errors import KilnError
+from ...loaders.comfyui import model_folders
+from ...pipeline.pictures.outputs import texts_of
 from ..convert import convert
 
 
@@ -18,18 +18,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="default: NAME.h3-kiln.json beside it")
 
 
-def run(args: argparse.Namespace) -> int:
-    text: bytes | str = args.workflow.read_bytes()
+def _read(path: Path) -> object:
+    text: bytes | str = path.read_bytes()
     if text[:4] == b"\x89PNG":
-        with Image.open(args.workflow) as picture:
-            text = picture.info.get("workflow") or picture.info.get("prompt") or ""
+        texts = texts_of(path)
+        text = texts.get("workflow") or texts.get("prompt") or ""
     try:
-        workflow = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise KilnError(f"{args.workflow} holds no workflow. Give its JSON, or a PNG that ComfyUI saved.") from error
-    converted, notes = convert(workflow)
-    if (output := args.output or args.workflow.with_suffix(".h3-kiln.json")).exists():
+        raise KilnError(f"{path} holds no workflow. Give its JSON, or a PNG that ComfyUI saved.") from error
+
+
+def run(args: argparse.Namespace) -> int:
+    conversion = convert(_read(args.workflow), model_folders())
+    output = args.output or args.workflow.with_suffix(".h3-kiln.json")
+    if output.exists():
         raise KilnError(f"{output} exists already. Move it, or name another --output.")
-    files.write_bytes(output, json.dumps(converted, indent=1).encode())
-    print(*notes, f"Wrote {output}", sep="\n")
+    files.write_bytes(output, json.dumps(conversion.workflow, indent=1).encode())
+    print(*conversion.notes, f"Wrote {output}", sep="\n")
     return 0
