@@ -8,10 +8,12 @@ import torch
 from transformers import PreTrainedModel, Qwen3VLConfig, Qwen3VLModel
 
 from ..devices import Ticker, check_finite
+from ..kernels.kernel_set import KernelSet
 from ..modules import Call
 from ..progress import Progress
 from ..weights import Tensors, Weights
 from .depth import ENCODER_LAYERS
+from .linear import QuantisedLinear
 
 LAYER_UNITS = [f"layer.{i}" for i in range(ENCODER_LAYERS)]
 
@@ -33,8 +35,12 @@ def encode(
     device: torch.device,
     progress: Progress,
     count: int = ENCODER_LAYERS,
+    kernels: KernelSet | None = None,
 ) -> torch.Tensor:
-    """The state after `count` layers, [tokens, width] on the CPU. `vision` is the image processor's output, if any."""
+    """The state after `count` layers, [tokens, width] on the CPU.
+
+    `vision` is the image processor's output, if any. `kernels` are for the layers that a file holds quantised.
+    """
     # The layers come from `weights`, and building empty ones would take a fifth of a second each time.
     layerless = copy.deepcopy(config)
     layerless.text_config.num_hidden_layers = 0
@@ -47,7 +53,11 @@ def encode(
         layers = stack.enter_context(contextlib.closing(weights.stream(LAYER_UNITS[:count])))
 
         def run_layer(*args: Any, **kwargs: Any) -> torch.Tensor:
-            state = next(layers)(*args, **kwargs)
+            layer = next(layers)
+            for module in layer.modules():
+                if isinstance(module, QuantisedLinear):
+                    module.kernels = kernels
+            state = layer(*args, **kwargs)
             tick()
             return state
 
