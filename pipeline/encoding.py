@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 
 from ..engine.conditioning import BOTH, Conditioning, Outline, Reference, Segment, is_blank
+from ..engine.formats import FORMATS
+from ..engine.kernels.kernel_set import KernelSet
 from ..engine.pictures.references import Picture
 from ..engine.progress import Progress
 from ..engine.size import Size
@@ -19,6 +21,7 @@ from ..loaders.handles import EncoderHandle
 from ..memory import budget, estimates, stages
 from ..memory.disk_cache import key_for
 from ..memory.encoding_cache import Source, cached_encoding, content
+from ..memory.kernel_cache import choose_kernels
 from ..memory.placement import Needs
 
 SOFT_START_SIDE, SOFT_START_STEPS = 512, 2
@@ -152,6 +155,17 @@ def encoder_needs(encoder: EncoderHandle, passage: Passage, device: torch.device
     )
 
 
+def encoder_kernels(encoder: EncoderHandle, device: torch.device, progress: Progress) -> KernelSet | None:
+    """The checked kernels for an encoder in a format that has a matmul of its own."""
+    precision = encoder.component.precision
+    if precision not in FORMATS or FORMATS[precision].activations not in ("int8", "nvfp4"):
+        return None
+    kernels = choose_kernels(device, None, precision, "exact", progress)
+    for note in kernels.notes:
+        progress.warn(note)
+    return kernels
+
+
 def embed(
     encoder: EncoderHandle, passage: Passage, device: torch.device, progress: Progress, later: Sequence[Needs] = ()
 ) -> torch.Tensor:
@@ -167,8 +181,11 @@ def embed(
             images = [Image.fromarray(view.numpy()) for view in passage.views]
             vision = dict(encoder.image_processor()(images=images, return_tensors="pt")) if images else {}
             reporter = progress.replacing(update=update)
-            return {"embeddings": qwen.encode(encoder.config, held.weights, passage.ids, vision, device, reporter)}
+            state = qwen.encode(encoder.config, held.weights, passage.ids, vision, device, reporter, kernels=kernels)
+            return {"embeddings": state}
 
-    key = key_for(device, encoder.component.key, passage.ids, [content(view) for view in passage.views])
+    kernels = encoder_kernels(encoder, device, progress)
+    chosen = kernels.describe() if kernels else None
+    key = key_for(device, encoder.component.key, chosen, passage.ids, [content(view) for view in passage.views])
     source: Source = "picture" if any(view.any() for view in passage.views) else "prompt"  # soft start's is blank
     return cached_encoding(key, lambda: stages.retry_once(attempt), source)["embeddings"]
