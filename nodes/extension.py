@@ -2,10 +2,40 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import cluster, core, encode, folder, framing, loaders, lora, photo, pictures, sampler, saved, schedule, status
+from . import (
+    builtin,
+    cluster,
+    core,
+    encode,
+    folder,
+    framing,
+    loaders,
+    lora,
+    photo,
+    pictures,
+    sampler,
+    saved,
+    schedule,
+    status,
+)
 from .host import model_management, routes
 
-MODULES = (loaders, lora, encode, sampler, schedule, framing, photo, pictures, folder, saved, status, core, cluster)
+MODULES = (
+    loaders,
+    lora,
+    encode,
+    sampler,
+    schedule,
+    framing,
+    photo,
+    pictures,
+    folder,
+    saved,
+    status,
+    core,
+    builtin,
+    cluster,
+)
 
 
 class KilnExtension(ComfyExtension):
