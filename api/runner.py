@@ -19,9 +19,9 @@ from .models import Models
 
 if TYPE_CHECKING:  # it imports diffusers, which is checked when the models are opened
     from ..loaders.handles import Handles
-    from ..pipeline.planning import Made, Plan
+    from ..pipeline.planning import Frame, Made, Plan
 
-PHOTO_BYTES = 500 * 10**6  # that a list reads ahead
+FRAME_BYTES = 500 * 10**6  # of photos that a list reads ahead
 Asked = Request | tuple[Models, Request]  # with other LoRAs than the runner's own
 
 
@@ -66,12 +66,14 @@ class Runner:
     def make(self, requests: Iterable[Asked], progress: Progress) -> Iterator["Made | KilnError"]:
         """For each in turn its pictures, or the error that it alone suffered."""
         plans = self._plans(requests)
-        for first in plans:
-            waiting: deque[Plan | KilnError] = deque()
-            outcomes = self.executor.run_each(_jobs(itertools.chain([first], plans), waiting), progress)
-            del first  # it may hold a large photo
+        frames: deque[Frame | KilnError] = deque()
+        more = True
+        while more:  # `_jobs` pauses whenever it has read enough photos ahead
+            more = False
+            outcomes = self.executor.run_each(_jobs(plans, frames), progress)
             for outcome in outcomes:
-                yield _joined(waiting.popleft(), outcome, outcomes)
+                more = True
+                yield _joined(frames.popleft(), outcome, outcomes)
 
     def _plans(self, requests: Iterable[Asked]) -> Iterator["Plan | KilnError"]:
         from ..pipeline.planning import Planner
@@ -108,26 +110,30 @@ class Runner:
         self.executor.close()
 
 
-def _jobs(plans: Iterator["Plan | KilnError"], taken: deque["Plan | KilnError"]) -> Iterator[Job | KilnError]:
-    """The plans' jobs, until the photos of the plans in `taken` fill their share of memory.
+def _jobs(plans: Iterator["Plan | KilnError"], frames: deque["Frame | KilnError"]) -> Iterator[Job | KilnError]:
+    """The plans' jobs. Their frames go to `frames`, and it stops once those fill their share of memory.
 
     The executor looks ahead by the size of its jobs, and a small cut-out may come from a very large photo.
     """
     for plan in plans:
-        taken.append(plan)
-        yield from [plan] if isinstance(plan, KilnError) else plan.jobs
-        if sum(each.photo_bytes for each in taken if not isinstance(each, KilnError)) > PHOTO_BYTES:
+        if isinstance(plan, KilnError):
+            frames.append(plan)
+            yield plan
+            continue
+        frames.append(plan.frame)
+        yield from plan.jobs
+        if sum(frame.nbytes for frame in set(frames) if not isinstance(frame, KilnError)) > FRAME_BYTES:
             return
 
 
 def _joined(
-    plan: "Plan | KilnError", first: Result | KilnError, later: Iterator[Result | KilnError]
+    frame: "Frame | KilnError", first: Result | KilnError, later: Iterator[Result | KilnError]
 ) -> "Made | KilnError":
-    """Takes as many more outcomes from `later` as the plan has jobs."""
-    if isinstance(plan, KilnError):
-        return plan
-    outcomes = [first, *itertools.islice(later, len(plan.jobs) - 1)]
+    """Takes the outcomes of the frame's other jobs from `later`."""
+    if isinstance(frame, KilnError):
+        return frame
+    outcomes = [first, *itertools.islice(later, frame.job_count - 1)]
     try:
-        return plan.join([unwrap(outcome) for outcome in outcomes])
+        return frame.join([unwrap(outcome) for outcome in outcomes])
     except KilnError as error:
         return error.with_traceback(None)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -64,24 +65,32 @@ class Made:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    jobs: list[Job]
-    metadata: Metadata | None
-    photo: Photo | None  # if the result is to be this photo, retouched
-    cuts: list[CutOut]  # one for each job, if there is a mask
+class Frame:
+    """What the results of a request's jobs are put into."""
+
+    metadata: Metadata | None = None  # of the picture that is edited
+    photo: Photo | None = None  # if the result is to be this photo, retouched
+    cuts: Sequence[CutOut] = ()  # one for each job, if there is a mask
 
     @property
-    def photo_bytes(self) -> int:
-        return self.photo.pixels.nbytes if self.photo else 0
+    def job_count(self) -> int:
+        return max(1, len(self.cuts))
+
+    @property
+    def nbytes(self) -> int:
+        if self.photo is None:
+            return 0
+        return self.photo.pixels.nbytes + sum(cut.mask.nbytes for cut in self.cuts)
 
     def join(self, results: Sequence[Result]) -> Made:
-        """From the results of its jobs, in their order."""
+        """From the results of the jobs, in their order."""
         if self.photo is None:
             return Made(results, self.metadata)
-        request = self.jobs[0].request
+        job = results[0].job
+        request = job.request
         if request.keep_unchanged:
             return self._with_found_masks(self.photo, results[0], request)
-        seam = Seam(request.feather, request.match_colour, blend=self.jobs[0].start is None)
+        seam = Seam(request.feather, request.match_colour, blend=job.start is None)
         patches = []
         for index in range(request.batch_size):
             edits = [result.pixels[index] for result in results]
@@ -98,6 +107,13 @@ class Plan:
             patches.append([Patch(Box.whole(photo.size), picture.numpy())])
         notes = [*map(describe_change, found), *_obstacles(photo, patches)]
         return Made([result], self.metadata, photo, patches, found, notes)
+
+
+class Plan(NamedTuple):
+    """In two parts, so that a long list can let go of each job's full-size pictures once they are encoded."""
+
+    jobs: list[Job]
+    frame: Frame
 
 
 def _patch(photo: Photo, cut: CutOut, edit: torch.Tensor, seam: Seam) -> Patch:
@@ -123,9 +139,7 @@ class _Scene:
     """All that follows from a request's pictures, whatever its prompt and its seed."""
 
     views: list[_View]
-    cuts: list[CutOut]
-    photo: Photo | None
-    metadata: Metadata | None
+    frame: Frame
     warnings: list[str]
 
     @classmethod
@@ -134,7 +148,7 @@ class _Scene:
         inputs = read_inputs(request, warnings.append)
         photo = inputs.photo
         if photo is None:
-            return cls([_View([], None)], [], None, None, warnings)
+            return cls([_View([], None)], Frame(), warnings)
         has_start = request.start is not None
 
         def view(cut: CutOut | None) -> _View:
@@ -145,13 +159,13 @@ class _Scene:
             return _View(inputs.references, start)
 
         if inputs.mask is None:
-            return cls([view(None)], [], photo if request.keep_unchanged else None, photo.metadata, warnings)
+            return cls([view(None)], Frame(photo.metadata, photo if request.keep_unchanged else None), warnings)
         # An inpainting is composed with all that the canvas can hold.
         whole_frame = has_start and fits_canvas(photo.size)
         cuts = cut_outs(inputs.mask, request.margin, request.grow, whole_frame)
         if has_start and not whole_frame:
             warnings.append(cropped_note(photo.size, [cut.box for cut in cuts]))
-        return cls([view(cut) for cut in cuts], cuts, photo, photo.metadata, warnings)
+        return cls([view(cut) for cut in cuts], Frame(photo.metadata, photo, cuts), warnings)
 
 
 class Planner:
@@ -163,14 +177,14 @@ class Planner:
 
     def plan(self, models: Handles, request: Request) -> Plan:
         scene = self._scene_of(request)
-        for cut in scene.cuts:
+        for cut in scene.frame.cuts:
             Seam(request.feather, request.match_colour).check(cut)
         settings = Request(**request.given | {"width": request.width, "height": request.height})
         if retouches(request):  # the jobs follow their cut-outs, and the result is as large as the photo
             settings = settings.replace(width=0, height=0)
         jobs = []
         for view in scene.views:
-            pictures = [Picture(*each) for each in zip(view.images, request.short_edges, strict=True)]
+            pictures = [Picture(image, edge) for image, edge in zip(view.images, request.short_edges, strict=True)]
             encoding = Encoding(models.encoder, request.prompt, pictures, request.soft_start, request.prompt_weights)
             warnings = (*models.warnings, *scene.warnings, *idle_controls(request), *encoding.warnings)
             job = Job(
@@ -183,7 +197,7 @@ class Planner:
                 upscaler=models.upscaler,
             )
             jobs.append(job)
-        return Plan(jobs, scene.metadata, scene.photo, scene.cuts)
+        return Plan(jobs, scene.frame)
 
     def __call__(self, models: Handles, request: Request) -> Job:
         return self.plan(models, request).jobs[0]
