@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, cast
@@ -17,7 +16,7 @@ from ...engine.size import Size
 from ...errors import KilnError, TooLargeError
 from . import vips
 from .colour import Colours, Space
-from .metadata import PNG_PROPERTIES, Description
+from .metadata import PNG_PROPERTIES, Description, quietly
 from .photo import Photo, Warn
 
 if TYPE_CHECKING:
@@ -121,7 +120,7 @@ def _header(source: bytes | str | os.PathLike[str], file: IO[bytes]) -> "Image.I
     signature = file.read(4)
     file.seek(0)
     if signature != PNG_SIGNATURE and signature not in TIFF_SIGNATURES:
-        with warnings.catch_warnings(action="ignore"):  # of a size that the caller checks against its own limit
+        with quietly():
             return Image.open(file, formats=_pillow_formats())
     library = vips.library()
     # By a source, because libvips would read the brackets of a name such as "a[1].png" as options.

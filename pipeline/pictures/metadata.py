@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -47,6 +48,14 @@ IPTC_PROPERTIES = {
 PNG_PROPERTIES = {"Author": "dc:creator", "Copyright": "dc:rights", "Description": "dc:description"}
 UNITS_IN_AN_INCH = {2: 1, 3: 2.54}  # by EXIF's ResolutionUnit
 _GRAPH_TEXT = re.compile(r"[\w.-]+:[{\[]")  # how ComfyUI and this pack keep a graph or a record in a tag
+_WARNING_FILTERS = threading.RLock()  # they are the process's, and two threads would restore each other's
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without Pillow's Python warnings about a file, which name neither the file nor a remedy."""
+    with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
+        yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +108,7 @@ class Description:
         @contextlib.contextmanager
         def reading(part: str) -> Iterator[None]:
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with quietly():
                     yield
             except Exception:  # Pillow's readers raise many kinds
                 warn(f"The {part} data of {name} is damaged, and the result will not have all of it.")
@@ -161,7 +170,7 @@ def _writable(tags: Tags) -> Tags:
     for tag, value in tags.items():
         if isinstance(value, str) and _GRAPH_TEXT.match(value):
             continue
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(Exception), quietly():
             # Pillow reads a text's bytes as Latin-1, and would write "?" for each that is not ASCII.
             value = value.encode("latin-1") if isinstance(value, str) and not value.isascii() else value
             trial = Image.Exif()

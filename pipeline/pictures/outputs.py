@@ -5,7 +5,7 @@ import dataclasses
 import io
 import json
 import os
-import warnings
+import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..record import KEY, Record
 from . import vips, xmp
 from .images import PNG_SIGNATURE, TIFF_SIGNATURES, tiff_tags
 from .labels import Labels
-from .metadata import Metadata
+from .metadata import Metadata, quietly
 from .photo import Photo, Warn
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def texts_of(source: Path | bytes) -> dict[str, str]:
     """The texts that `write` put into a file, from its header alone and at any size."""
     name = "The picture" if isinstance(source, bytes | io.BytesIO) else str(source)
     try:
-        with _opened(source) as file, warnings.catch_warnings(action="ignore"):
+        with _opened(source) as file, quietly():
             return _texts(file)
     except Exception as error:  # Pillow's readers raise many kinds
         if isinstance(error, OSError) and error.errno:
@@ -181,12 +181,17 @@ def is_whole(path: Path) -> bool:
 def _tiff_is_whole(file: IO[bytes], length: int) -> bool:
     """It has no end mark. Its tags come before or after its pixels, so both must be there."""
     try:
-        with warnings.catch_warnings(action="error"):  # Pillow only warns of a tag that is cut off
+        with quietly():
             tags = tiff_tags(file)
-            ends = np.add(tags[Base.StripOffsets], tags[Base.StripByteCounts])
-    except Exception:  # its reader raises many kinds
+        last_strip_end = np.add(tags[Base.StripOffsets], tags[Base.StripByteCounts]).max()
+        # Pillow passes over a tag that is cut off, so those that it read are counted.
+        file.seek(4)
+        (directory,) = struct.unpack(f"{tags.endian}I", file.read(4))
+        file.seek(directory)
+        (count,) = struct.unpack(f"{tags.endian}H", file.read(2))
+    except Exception:  # Pillow's reader raises many kinds
         return False
-    return bool(ends.max() <= length)
+    return bool(last_strip_end <= length) and len(tags) == count
 
 
 class LabelledImage(Image.Image):

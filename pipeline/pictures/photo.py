@@ -68,7 +68,7 @@ class Photo:
 
     def in_srgb(self) -> "Photo":
         """At its own depth, and with its alpha."""
-        if self.colours == Colours("L"):
+        if self.colours.space == "L" and not self.colours.managed:
             pixels = self.pixels[..., :1].repeat(3, axis=2)
         else:
             pixels = colour.at_depth(self.srgb(), self.pixels.dtype)

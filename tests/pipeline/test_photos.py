@@ -12,17 +12,21 @@ import zlib
 import numpy as np
 import pytest
 from api_tools import noise, opened, saved
-from photos import CMYK, COPYRIGHT, P3, XMP, camera_exif, deep_pixels, deep_tiff, values_of
+from photos import CMYK, COPYRIGHT, P3, XMP, camera_exif, deep_pixels, deep_tiff, values_of, white_on_black
 from PIL import Image, ImageCms
 from PIL.ExifTags import IFD, Base
 from PIL.PngImagePlugin import PngInfo
 from skimage import data
 
+from h3_kiln.api import runner
+from h3_kiln.api.models import Models
 from h3_kiln.engine.pictures.cutouts import Box
+from h3_kiln.engine.progress import Progress
 from h3_kiln.errors import KilnError
 from h3_kiln.pipeline.pictures import images, outputs
 from h3_kiln.pipeline.pictures.painted import Painting
 from h3_kiln.pipeline.pictures.photo import Patch, Photo
+from h3_kiln.pipeline.request import Request
 
 BOX = Box(16, 8, 48, 40)
 RECORD = {"prompt": "a café, 猫", "seed": 7, "steps": 6, "method": "euler", "model": "a:b", "version": "1"}
@@ -122,9 +126,10 @@ def test_a_new_picture_is_tagged_srgb_and_marked_as_machine_made(format, tmp_pat
     info = opened(file).info
     assert "sRGB" in ImageCms.getProfileDescription(io.BytesIO(info["icc_profile"]))
     assert b"digitalsourcetype/trainedAlgorithmicMedia<" in info["xmp"]
-    for kept in (len(file), len(file) - 3, len(file) // 2, 20):
-        (path := tmp_path / "picture").write_bytes(file[:kept])
-        assert outputs.is_whole(path) == (kept == len(file))
+    for whole in (file, outputs.write(read(deep_tiff(deep_pixels(channels=3))), format, texts=TEXTS)):
+        for kept in (len(whole), len(whole) - 3, len(whole) // 2, 20):
+            (path := tmp_path / "picture").write_bytes(whole[:kept])
+            assert outputs.is_whole(path) == (kept == len(whole))
 
 
 def test_galleries_find_the_settings():
@@ -239,3 +244,45 @@ def test_a_png_takes_under_a_third_of_pillows_time():
         sizes[name] = len(write())
         seconds[name].append(time.process_time() - started)
     assert min(seconds["ours"]) < min(seconds["Pillow"]) / 3 and sizes["ours"] < 1.05 * sizes["Pillow"]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"bigtiff": True}, {"byteorder": ">"}, {"compression": "zlib", "predictor": True}, {"tile": (32, 32)}],
+    ids=lambda layout: next(iter(layout)),
+)
+def test_each_layout_of_a_tiff_gives_the_same_photo(layout):
+    pixels = deep_pixels(96, 64)
+    photo = read(deep_tiff(pixels, **layout))
+    assert np.array_equal(photo.pixels, pixels) and photo.metadata.properties()["dc:rights"] == COPYRIGHT
+
+
+def test_a_cameras_jpeg_in_adobe_rgb_without_a_profile_still_says_so():
+    exif = camera_exif()
+    exif[IFD.Exif] |= {Base.ColorSpace: 0xFFFF, IFD.Interop: {1: "R03"}}
+    photo = read(saved(noise(), "jpeg", exif=exif))
+    for format in outputs.FORMATS:
+        result = Image.open(io.BytesIO(outputs.write(painted(photo, 0), format)))
+        assert not result.info.get("icc_profile") and result.getexif().get_ifd(IFD.Interop)[1] == "R03"
+
+
+def test_a_list_holds_few_photos_and_keeps_its_order(sharded, monkeypatch):
+    monkeypatch.setattr(runner, "FRAME_BYTES", 200_000)
+    mask = white_on_black((384, 96), (8, 8, 40, 40), (330, 60, 370, 90))
+    sources = [noise(384, 96, seed) for seed in range(5)]
+    sources.insert(2, b"no picture")
+    asked = []
+
+    def requests():
+        for source in sources:
+            asked.append(source)
+            yield Request(prompt="mend it", images=(source,), mask=mask, margin=8, min_canvas=32, steps=1)
+
+    outcomes = runner.Runner(Models.choose(model=sharded), "cpu").make(requests(), Progress())
+    for index, (source, made) in enumerate(zip(sources, outcomes, strict=True)):
+        assert len(asked) - index <= 3
+        if isinstance(source, bytes):
+            assert isinstance(made, KilnError)
+        else:
+            assert len(made.results) == 2
+            assert np.array_equal((made.picture(0).pixels != source).any(axis=2), np.asarray(mask) > 0)

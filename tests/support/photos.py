@@ -37,7 +37,7 @@ def deep_pixels(width=192, height=128, channels=4):
     return np.random.default_rng(0).integers(0, 2**16, (height, width, channels), dtype=np.uint16)
 
 
-def deep_tiff(pixels, profile=P3):
+def deep_tiff(pixels, profile=P3, **layout):
     credits = [(Base.Copyright, "s", 0, COPYRIGHT.encode(), True), (Base.Model, "s", 0, "Z 8", True)]
     tifffile.imwrite(
         file := io.BytesIO(),
@@ -48,6 +48,7 @@ def deep_tiff(pixels, profile=P3):
         resolution=(300, 300),
         metadata=None,
         extratags=[*credits, (Base.XMLPacket, "B", len(XMP), XMP, True)],
+        **layout,
     )
     return file.getvalue()
 
