@@ -158,7 +158,6 @@ class Quantised:
     format: ClassVar[str]
     stored_as: ClassVar[str]  # its name in `comfy_quant`
     weight_dtypes: ClassVar[tuple[torch.dtype, ...]]
-    per_byte: ClassVar[int] = 1
     bits: ClassVar[int] = 8  # of one code in `weight`
     matmuls: ClassVar[tuple[str, ...]]  # those that quantise activations too, in order of preference
     activations: ClassVar[str]  # what they quantise them to
@@ -212,7 +211,7 @@ class Quantised:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.weight.shape[0], self.weight.shape[1] * self.per_byte
+        return self.weight.shape[0], self.weight.shape[1] * 8 // self.bits
 
     @property
     def takes_plain_input(self) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ...errors import KilnError
-from ..chunks import ROW_MULTIPLE, quantising_chunks
+from ..chunks import quantising_chunks
 from ..weights import Tensors
-from . import base
+from . import base, block_scales
 from .base import (
     FP4_MAX,
     FP8,
@@ -29,10 +29,6 @@ from .base import (
 LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def _padded(rows: int, blocks: int) -> tuple[int, int]:
-    return -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE, -(-blocks // 4) * 4
-
-
 @functools.cache
 def _table(device: torch.device) -> Tensor:
     levels = torch.tensor(LEVELS + tuple(-level for level in LEVELS), dtype=torch.bfloat16, device="cpu")
@@ -40,6 +36,7 @@ def _table(device: torch.device) -> Tensor:
 
 
 def _quantise_rows(part: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Some rows' packed codes and their blocks' scales, given the matrix's."""
     blocks = part.to(torch.float32, copy=True).view(len(part), -1, NIBBLE_BLOCK)
     scales = (peak(blocks, -1) / FP4_MAX / scale).clamp_(max=FP8_MAX).to(FP8)
     blocks.div_((scales.float() * scale).clamp_(min=TINY))
@@ -50,11 +47,8 @@ def _quantise_rows(part: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     codes += blocks.clamp(2, 4).sub_(2).round_().to(torch.uint8)
     codes += blocks.clamp_(4, FP4_MAX).sub_(4).div_(2).round_().to(torch.uint8)
     codes = codes.add_(signs, alpha=8).view(len(part), -1, 2)
-    height, width = _padded(*scales.shape[:2])
-    tiled = codes.new_zeros(height, width)
-    tiled[: len(part), : scales.shape[1]] = scales.view(torch.uint8)[..., 0]
-    tiled = tiled.view(-1, 4, 32, width // 4, 4).transpose(1, 3).reshape(height, width)
-    return codes[..., 1].add(codes[..., 0], alpha=16), tiled.view(FP8)
+    packed = codes[..., 1].add(codes[..., 0], alpha=16)
+    return packed, block_scales.tiled(scales[..., 0]).view(FP8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +60,6 @@ class Nvfp4(Quantised):
     weight_dtypes = (torch.uint8, torch.int8)
     matmuls = ("kitchen",)
     activations = "nvfp4"
-    per_byte = 2
     bits = 4
 
     @classmethod
@@ -75,13 +68,13 @@ class Nvfp4(Quantised):
             raise KilnError(f"nvfp4 needs widths that 16 divides, and a layer has {columns}. Choose int8 or fp8.")
         return {
             "weight": ((rows, columns // 2), torch.uint8),
-            "weight_scale": (_padded(rows, columns // NIBBLE_BLOCK), FP8),
+            "weight_scale": (block_scales.padded(rows, columns // NIBBLE_BLOCK), FP8),
             "weight_scale_2": ((), torch.float32),
         }
 
     @classmethod
     def read_fields(cls, layer: StoredLayer, rows: int, columns: int) -> dict[str, Any]:
-        shape = _padded(rows, columns // NIBBLE_BLOCK)
+        shape = block_scales.padded(rows, columns // NIBBLE_BLOCK)
         blocks = layer.take("weight_scale", math.prod(shape)).reshape(shape)
         if blocks.dtype not in (FP8, torch.uint8):
             raise layer.fault(f"has block scales of {blocks.dtype} where {FP8} belongs")
@@ -91,15 +84,13 @@ class Nvfp4(Quantised):
     def quantise_into(cls, stored: Tensors, weight: Tensor) -> None:
         scale = stored["weight_scale_2"].copy_((peak(weight) / NVFP4_MAX).clamp_(min=TINY))
         for rows in quantising_chunks(weight.shape, weight.device.type):
-            tiled = slice(rows.start, _padded(rows.stop, 1)[0])
-            stored["weight"][rows], stored["weight_scale"][tiled] = _quantise_rows(weight[rows], scale)
+            codes, scales = _quantise_rows(weight[rows], scale)
+            stored["weight"][rows] = codes
+            stored["weight_scale"][rows.start : rows.start + len(scales)] = scales  # in whole tiles
 
     def decode(self, rows: slice, out: Tensor) -> None:
         values = base.unpack_nibbles(self.weight[rows], _table(out.device), torch.bfloat16)
-        count, blocks, _ = values.shape
-        height, width = _padded(count, blocks)
-        tiled = self.block_scale.view(torch.uint8)[rows.start : rows.start + height]
-        scales = tiled.view(-1, width // 4, 32, 4, 4).transpose(1, 3).reshape(height, width)[:count, :blocks]
+        scales = block_scales.untiled(self.block_scale, rows, values.shape[1])
         scales = base.widen_fp8(scales).float().mul_(self.scale * 256)
         torch.mul(values, scales[..., None], out=out.view(values.shape))
 
