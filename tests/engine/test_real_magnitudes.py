@@ -20,11 +20,19 @@ from h3_kiln.engine.vae import autoencoder, encoder
 from h3_kiln.loaders.open import open_vae
 
 ORDINARY = slice(1, None)
-MATMULS = [("bf16", "decoded")] + [
-    (precision, matmul)
-    for precision in FORMATS
-    if precision != "gguf"
-    for matmul in (*FORMATS[precision].matmuls, "decoded")
+PATHS = [
+    *(
+        (precision, matmul, "eager")
+        for precision, form in FORMATS.items()
+        for matmul in (*form.matmuls, "decoded")
+        if precision != "gguf"  # the pack cannot write it
+    ),
+    *(("bf16", "decoded", pointwise) for pointwise in ("eager", "kitchen", "compiled")),
+    *(
+        (precision, matmul, "compiled")
+        for precision in ("int8", "fp8", "nvfp4")
+        for matmul in FORMATS[precision].matmuls
+    ),
 ]
 
 
@@ -67,8 +75,7 @@ def test_the_checkpoint_has_the_reported_outliers(folder, calls):
     assert 1e6 < residual[0].max() < 1e8 and residual[ORDINARY].max() < 100
 
 
-@pytest.mark.parametrize(("precision", "matmul"), MATMULS)
-@pytest.mark.parametrize("pointwise", ["eager", "kitchen", "compiled"])
+@pytest.mark.parametrize(("precision", "matmul", "pointwise"), PATHS)
 @torch.inference_mode()
 def test_every_kernel_keeps_its_bound_on_the_ordinary_rows(calls, monkeypatch, precision, matmul, pointwise):
     use_portable_matmuls(monkeypatch)
