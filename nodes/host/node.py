@@ -4,7 +4,6 @@ import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
@@ -12,6 +11,7 @@ from PIL import Image
 from server import PromptServer
 
 from ...errors import KilnError
+from ...pipeline.pictures.outputs import Delivery
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Watch:
 
     preview: Callable[[Image.Image], None] | None = None
     error: KilnError | None = None
-    saved: list[tuple[bytes, dict[str, Any]]] = field(default_factory=list)  # each PNG, and its provenance
+    delivery: Delivery | None = None
     warnings: list[str] = field(default_factory=list)
 
 
