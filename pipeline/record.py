@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ..engine.conditioning import Conditioning
 from ..errors import KilnError
 from ..settings import VERSION
 from .request import Request
@@ -28,8 +29,11 @@ def of_result(result: "Result") -> list[Record]:
 
 def _settings(job: "Job") -> Record:
     # The conditioning may come from a file or from ComfyUI's own nodes, so it is asked, and not the request.
-    settings = {"prompt": getattr(job.conditioning, "prompt", None), **job.request.settings}
-    settings["soft_start"] = any(segment.stop for segment in getattr(job.conditioning, "segments", ()))
+    conditioning = job.conditioning
+    assert isinstance(conditioning, Conditioning)  # the job has run
+    settings = {"prompt": conditioning.prompt, **job.request.settings, "steps": job.plan.steps}
+    settings["soft_start"] = any(segment.stop for segment in conditioning.segments)
+    settings["prompt_weights"] = conditioning.prompt_weights
     if job.request.sigmas:
         settings["sigmas"] = list(job.request.sigmas)
     del settings["batch_size"]
@@ -64,9 +68,8 @@ def with_request(record: Record, request: Request, identities: Mapping[str, str]
 
     The request's pictures are names. `identities` has a digest for each file that went into the picture.
     """
-    given = {name: value for name, value in request.settings.items() if name in request.model_fields_set}
-    for name in ("seed", "batch_size"):  # of the batch, and not of this picture
-        given.pop(name, None)
+    of_the_batch = ("seed", "batch_size")
+    given = {name: value for name, value in request.given.items() if name not in of_the_batch and value is not None}
     pictures = {"images": list(request.images), "start": request.start, "mask": request.mask}
     return {**record, "prompt": request.prompt, **given, **pictures, "files": dict(identities)}
 
