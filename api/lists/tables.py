@@ -6,73 +6,119 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ...errors import KilnError
-from .names import column
+from .lines import Line
 
-SEPARATORS = (",", ";", "\t", "|")
+_SINGLE_COLUMN = "\x1f"  # a separator that never occurs: a spreadsheet may leave a lone column's commas unquoted
+SEPARATORS = (_SINGLE_COLUMN, ",", ";", "\t", "|")
 TITLE_ROWS = 50
-_NONE = "\x1f"  # as the separator of a single column, whose commas a spreadsheet may leave unquoted
+_HEAD_CHARACTERS = 100_000
+
+
+def column(name: str) -> str:
+    """A heading as the fields are named: Draft steps is draft_steps."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 @dataclass(frozen=True)
-class Table:
-    text: str
+class Header:
     separator: str
-    header_row: int
+    row: int
     columns: list[str]
+    titles: int  # rows above it that are not empty
+    fits: bool  # whether the row below has as many cells
 
-    @classmethod
-    def find(cls, text: str, sure: bool) -> "Table | None":
-        """Unless `sure`, a list of prompts must not pass for a table, so the row below the header has to fit it."""
-        found = []
-        for separator in (_NONE, *SEPARATORS):
-            rows = csv.reader(io.StringIO(text[:100_000], newline=""), delimiter=separator, skipinitialspace=True)
-            filled = ((number, row) for number, row in enumerate(rows, 1) if any(map(str.strip, row)))
-            top = list(itertools.islice(filled, TITLE_ROWS))
-            for index, (number, row) in enumerate(top):
-                if "prompt" in (columns := [*map(column, row)]):
-                    fits = len(row) > 1 and any(len(below) == len(row) for _, below in top[index + 1 : index + 2])
-                    if sure or (fits and max(map(len, row)) <= 40) or (index == 0 and len(row) == 1):
-                        found.append(cls(text, separator, number, columns))
-                    break
-        return min(found, key=lambda table: (table.header_row, -len(table.columns)), default=None)
 
-    def rows(self, name: str) -> Iterator[tuple[int, dict[str, Any] | str]]:
-        """Each row's number in the spreadsheet, with its fields or with what is wrong with it."""
-        named = [*filter(None, self.columns)]
-        if len(set(named)) < len(named):
-            raise KilnError(f"{name} has two columns named {max(named, key=named.count)}. Rename or remove one.")
-        rows = csv.reader(
-            io.StringIO(self.text, newline=""), delimiter=self.separator, skipinitialspace=True, strict=True
-        )
-        number = 0
-        while True:
-            number += 1
-            try:
-                if (row := next(rows, None)) is None:
-                    return
-                if number > self.header_row and any(map(str.strip, row)):
-                    yield number, self._fields(row)
-            except csv.Error as error:
-                if number > self.header_row:
-                    yield (
-                        number,
-                        f'It cannot be read ({error}). Put a cell with quotes in quotes, and write each as "".',
-                    )
+def find_header(text: str) -> Header | None:
+    """The highest that any separator gives, and of those the widest."""
+    headers = [_header(text[:_HEAD_CHARACTERS], separator) for separator in SEPARATORS]
+    return min(filter(None, headers), key=lambda header: (header.row, -len(header.columns)), default=None)
 
-    def _fields(self, row: list[str]) -> dict[str, Any] | str:
-        cells = [(name, cell.strip()) for name, cell in itertools.zip_longest(self.columns, row, fillvalue="")]
-        if stray := next((cell for name, cell in cells if cell and not name), None):
-            remedy = f"Name that, or put a cell that holds {self.separator!r} in quotes."
-            return f"It has {stray!r:.60} in a column with no name. {remedy}"
-        fields: dict[str, Any] = {name: cell for name, cell in cells if cell}
-        if "denoise" in fields:
-            fields["denoise"] = fields["denoise"].replace(",", ".")
-        if numbered := sorted((int(m[1]), m[0]) for name in fields if (m := re.fullmatch(r"image_?(\d\d?)", name))):
-            names = [*["image"] * ("image" in fields), *(name for _, name in numbered)]
-            if numbered[-1][0] != len(names):
-                return "Its image columns have a gap or a double, which would renumber the pictures. Fill them from 1."
-            fields["images"] = [*map(fields.pop, names)]
-        return fields
+
+def _header(text: str, separator: str) -> Header | None:
+    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    filled = ((number, row) for number, row in enumerate(rows, 1) if _is_filled(row))
+    for titles, (number, row) in enumerate(itertools.islice(filled, TITLE_ROWS)):
+        columns = [column(cell) for cell in row]
+        if "prompt" in columns:
+            _, below = next(filled, (0, []))
+            return Header(separator, number, columns, titles, len(below) == len(row))
+    return None
+
+
+def _is_filled(row: list[str]) -> bool:
+    return any(cell.strip() for cell in row)
+
+
+def read_table(text: str, name: str) -> Iterator[Line]:
+    """Each row below the header, numbered as in the spreadsheet."""
+    header = find_header(text)
+    if header is None:
+        raise KilnError(f"{name} has no column named prompt. Add a header row that names it.")
+    named = [heading for heading in header.columns if heading]
+    if len(set(named)) < len(named):
+        raise KilnError(f"{name} has two columns named {max(named, key=named.count)}. Rename or remove one.")
+    for number, row in _rows(text, header.separator):
+        if number <= header.row:
+            continue
+        if isinstance(row, str):
+            yield Line(number, problem=row)
+        elif _is_filled(row):
+            yield _line(number, row, header)
+
+
+def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str] | str]]:
+    """Each row's number, with its cells or with what is wrong with it."""
+    taken: list[str] = []  # the lines that the reader has used for this row
+
+    def lines() -> Iterator[str]:
+        for line in io.StringIO(text):
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
+    numbers = itertools.count(1)
+    for number in numbers:
+        taken.clear()
+        try:
+            yield number, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            remedy = 'Close its quote. A cell that holds quotes goes in quotes, with each written as "".'
+            yield number, f"It cannot be read ({error}). {remedy}"
+            for line in taken[1:]:
+                lost = next(numbers)
+                if line.replace(separator, "").strip():
+                    yield lost, f"It is left out, because a quote in line {number} is not closed. Close that."
+
+
+def _line(number: int, row: list[str], header: Header) -> Line:
+    if not header.columns[0] and row[0].strip().isdecimal():  # the row numbers that pandas and R write
+        row = ["", *row[1:]]
+    fields = {}
+    for heading, cell in itertools.zip_longest(header.columns, map(str.strip, row), fillvalue=""):
+        if cell and not heading:
+            remedy = f"Name that, or put a cell that holds {header.separator!r} in quotes."
+            return Line(number, problem=f"It has {cell!r:.60} in a column with no name. {remedy}")
+        if cell:
+            fields[heading] = cell
+    if "denoise" in fields:
+        fields["denoise"] = fields["denoise"].replace(",", ".")
+    return _with_images(number, fields)
+
+
+def _with_images(number: int, fields: dict[str, str]) -> Line:
+    """The columns image 1, image 2 and so on become the list `images`."""
+    matches = [re.fullmatch(r"image_?(\d\d?)", heading) for heading in fields]
+    numbered = sorted((int(match[1]), match[0]) for match in matches if match)
+    if not numbered:
+        return Line.of(number, fields)
+    if "image" in fields:
+        numbered.insert(0, (1, "image"))
+    if "images" in fields or [place for place, _ in numbered] != list(range(1, len(numbered) + 1)):
+        problem = "Its image columns have a gap or a double, which would renumber the pictures. Fill them from 1."
+        return Line(number, problem=problem)
+    images = [fields.pop(heading) for _, heading in numbered]
+    return Line.of(number, {**fields, "images": images})

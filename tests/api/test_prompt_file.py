@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from h3_kiln.api.fields import request_from
 from h3_kiln.api.lists.prompt_file import read_prompts
 from h3_kiln.errors import KilnError
 
@@ -27,7 +28,7 @@ def test_encodings_and_line_ends(encoding, ending):
     assert bool(warnings) == encoding.endswith(("le", "be"))  # without a byte order mark, it is a guess
 
 
-@pytest.mark.parametrize("name", ["p.jsonl", "p.txt", "-"])
+@pytest.mark.parametrize("name", ["p.jsonl", "P.JSON"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -37,12 +38,60 @@ def test_encodings_and_line_ends(encoding, ending):
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
         ",\n".join(JSONL) + ",",
         "# my list\n" + "\n".join(JSONL).replace('"prompt"', '"Prompt"'),
-        "```jsonl\n" + "\n".join(line[:-1] + ", }" for line in JSONL) + "\n```",
+        "```json\n" + json.dumps(RECORDS, indent=2) + "\n```",
     ],
     ids=range(7),
 )
 def test_json_in_its_usual_forms(text, name):
     assert [line.fields for line in read(text, name)] == RECORDS
+
+
+@pytest.mark.parametrize("text", [json.dumps(RECORDS, indent=2), "\n".join(JSONL)])
+def test_standard_input_is_sniffed_and_a_text_file_never_is(text):
+    assert [line.fields for line in read(text, "-")] == RECORDS
+    warnings = []
+    prompts = [line.fields["prompt"] for line in read(text, "p.txt", warn=warnings.append)]
+    assert prompts == [line.strip() for line in text.split("\n")]
+    assert "name it .jsonl" in warnings[0]
+
+
+def test_a_prompt_that_looks_like_a_header_hides_no_line():
+    lines = ["a cat", "bold, prompt, clean", "soft, warm, calm"]
+    assert [line.fields["prompt"] for line in read("\n".join(lines))] == lines
+    with pytest.raises(KilnError, match="Line 2 of standard input may be a prompt or a table's header"):
+        read("\n".join(lines), "-")
+
+
+def test_a_broken_array_is_refused_whole_with_its_place():
+    with pytest.raises(KilnError, match="line 3"):
+        read('[\n "a cat"\n "a dog"\n]', "p.json")
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (['"a cat,1', "a dog,2", "", "an owl,3"], {2: "quote", 3: "in line 2", 5: "in line 2"}),
+        (['"a cat,1', "a dog,2", '"an owl",3', "a fox,4"], {2: "quote", 3: "in line 2", 4: "in line 2", 5: "a fox"}),
+        (['"a cat\nin two lines",1', '"a dog,2', "an owl,3"], {2: "a cat\nin two", 3: "quote", 4: "in line 3"}),
+    ],
+)
+def test_each_row_that_an_open_quote_swallows_is_named(rows, expected):
+    lines = read("\n".join(["prompt,seed", *rows]), "t.csv")
+    assert [line.number for line in lines] == list(expected)
+    assert all(expected[line.number] in (line.problem or line.fields["prompt"]) for line in lines)
+
+
+def test_a_table_as_pandas_writes_it():
+    first, second = read(",prompt,seed\n0,a cat,12.0\n1,a dog,\n", "t.csv")
+    assert request_from(first.fields, pytest.fail).seed == 12
+    assert second.fields == {"prompt": "a dog"}
+
+
+@pytest.mark.parametrize("name", ["seed", "width", "n"])
+def test_a_number_that_may_be_in_thousands_is_refused(name):
+    (line,) = read(f"prompt;{name}\na cat;12.000", "t.csv")
+    with pytest.raises(KilnError, match="12 or 12000"):
+        request_from(line.fields, pytest.fail)
 
 
 @pytest.mark.parametrize(
