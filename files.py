@@ -29,29 +29,47 @@ def atomic_write(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     remove_abandoned(drafts or path.parent)
     # A folder of its own, because safetensors writes a further temporary file beside the one it is given.
     with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=drafts or path.parent) as folder:
-        yield (draft := Path(folder, "draft"))
+        draft = Path(folder, "draft")
+        yield draft
         os.replace(draft, path)
 
 
-def write_new(path: Path, data: bytes) -> Path:
-    """Under that name, or with -2, -3 and so on after it. It never replaces a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove_abandoned(path.parent)
-    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=path.parent) as folder:
-        with (draft := Path(folder, "draft")).open("wb") as file:
+@contextlib.contextmanager
+def drafted(folder: Path, data: bytes) -> Iterator[Path]:
+    """Yields a hidden file in that folder with the data safely on disk, to be renamed once its name is settled."""
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(folder)
+    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as hidden:
+        draft = Path(hidden, "draft")
+        with draft.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        for number in itertools.count(1):
-            with contextlib.suppress(FileExistsError):
-                (free := path.with_stem(f"{path.stem}-{number}") if number > 1 else path).touch(exist_ok=False)
-                break
-        return draft.replace(free)
+        yield draft
 
 
-def write_bytes(path: Path, data: bytes, sync: bool = False) -> None:
-    with atomic_write(path) as draft, draft.open("wb") as file:
-        file.write(data)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
+def numbered(path: Path) -> Iterator[Path]:
+    """That name, then the same with -2, -3 and so on."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
+
+
+def claim(path: Path) -> bool:
+    """Creates an empty file, unless the name is taken."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def write_new(path: Path, data: bytes) -> Path:
+    """Under the first free one of its `numbered` names. It never replaces a file."""
+    with drafted(path.parent, data) as draft:
+        return draft.replace(next(filter(claim, numbered(path))))
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic_write(path) as draft:
+        draft.write_bytes(data)

@@ -2,48 +2,62 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pydantic import Field
 
 from ..errors import KilnError
 from ..pipeline.fields import Fields
-from ..pipeline.pictures.images import Warn
-from ..pipeline.request import MAX_BATCH, Request, random_seed
+from ..pipeline.request import MAX_BATCH, MAX_STEPS, Request, random_seed
 
 GUIDANCE = 1.0
-SETTINGS = tuple(name for name in Request.described() if name != "batch_size")
+SETTINGS = (*(name for name in Request.described() if name != "batch_size"), "sigmas")
 FIELDS = ("prompt", "size", "n", *SETTINGS)
-_GUIDANCE = ("guidance", "guidance_scale", "true_cfg_scale", "cfg_scale", "cfg")
-_KNOWN = {*FIELDS, "num_inference_steps", *_GUIDANCE, "negative_prompt", "min_generation_area"}
-_SAME = {"num_inference_steps": "steps", "min_generation_area": "min_canvas"}
+_GUIDANCE_NAMES = ("guidance", "guidance_scale", "true_cfg_scale", "cfg_scale", "cfg")
+_KNOWN = {*FIELDS, "num_inference_steps", "min_generation_area"}
+_CANVAS = Request.described()["min_canvas"]
 
 
 class _Aliases(Fields):
     """OpenAI's name for batch_size, diffusers' for steps, and SGLang's for the square of min_canvas."""
 
     n: int = Field(default=1, ge=1, le=MAX_BATCH)
-    num_inference_steps: int = Field(default=0, ge=1, le=Request.described()["steps"]["maximum"])
-    min_generation_area: int = Field(default=0, ge=32**2, le=4096**2)
+    num_inference_steps: int = Field(default=0, ge=1, le=MAX_STEPS)
+    min_generation_area: int = Field(default=0, ge=_CANVAS["minimum"] ** 2, le=_CANVAS["maximum"] ** 2)
 
 
-def among(fields: Mapping[str, Any], names: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
+_WHOLE_NUMBERS = [
+    name for name, schema in (Request.described() | _Aliases.described()).items() if schema["type"] == "integer"
+]
+
+
+def among(fields: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: fields[name] for name in names if name in fields}
 
 
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Null is the same as absent, and so are a form's empty field and a seed of -1."""
-    given = {name: value for name, value in fields.items() if value is not None and (value != "" or name == "prompt")}
-    return {name: value for name, value in given.items() if name != "seed" or not _equals(value, -1)}
+    return {name: value for name, value in fields.items() if not _is_absent(name, value)}
+
+
+def _is_absent(name: str, value: object) -> bool:
+    if isinstance(value, str) and not value:
+        return name != "prompt"
+    return value is None or (name == "seed" and _equals(value, -1))
 
 
 def with_defaults(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """A field replaces the default of that name, and those that say the same in other words."""
-    replaced = (
-        {"size", "width", "height"} if "size" in own else {"size"} if {"width", "height"} <= own.keys() else set()
-    )
-    replaced |= {name for alias, name in _SAME.items() if alias in own}
+    replaced = set()
+    if "size" in own:
+        replaced |= {"width", "height"}
+    if "width" in own and "height" in own:
+        replaced.add("size")
+    if own.keys() & {"steps", "num_inference_steps", "sigmas"}:
+        replaced |= {"steps", "num_inference_steps", "sigmas"}
+    if "min_generation_area" in own:
+        replaced.add("min_canvas")
     return {name: value for name, value in defaults.items() if name not in replaced} | dict(own)
 
 
@@ -54,14 +68,26 @@ def _equals(value: Any, number: float) -> bool:
         return False
 
 
-def _check_distilled(fields: Mapping[str, Any]) -> None:
-    for name in fields.keys() & _GUIDANCE:
+def without_guidance(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses guidance and a negative prompt, and leaves out those of their fields that ask for nothing."""
+    for name in fields.keys() & _GUIDANCE_NAMES:
         if not _equals(fields[name], GUIDANCE):
             why = "Guidance is distilled into the model"
             raise KilnError(f"{name} is {fields[name]!r:.80}. {why}: use 1, or leave it out.", name)
     if str(fields.get("negative_prompt", "")).strip():
-        why = "The model runs without guidance, so negative_prompt could have no effect"
-        raise KilnError(f"{why}. Leave it out, and describe what you want in the prompt.", "negative_prompt")
+        raise KilnError(
+            "The model runs without guidance, so negative_prompt could have no effect. Leave it out. To subtract "
+            "something, turn prompt_weights on and write it in the prompt, like (blurry:-1).",
+            "negative_prompt",
+        )
+    return {name: value for name, value in fields.items() if name not in (*_GUIDANCE_NAMES, "negative_prompt")}
+
+
+def _check_thousands(fields: Mapping[str, Any]) -> None:
+    """Many countries write twelve thousand as 12.000, which would be read as twelve."""
+    for name, value in among(fields, _WHOLE_NUMBERS).items():
+        if isinstance(value, str) and (match := re.fullmatch(r"\s*\+?([1-9][0-9]{0,2})\.000\s*", value)):
+            raise KilnError(f"{name} is {value}, which may mean {match[1]} or {match[1]}000. Write digits only.", name)
 
 
 def _size(fields: Mapping[str, Any]) -> dict[str, int]:
@@ -76,22 +102,37 @@ def _size(fields: Mapping[str, Any]) -> dict[str, int]:
     return sides
 
 
-def request_from(fields: Mapping[str, Any], warn: Warn, **pictures: Any) -> Request:
-    """`pictures` are the request's images, start and mask."""
-    fields = present(fields)
+def _from_aliases(fields: Mapping[str, Any]) -> dict[str, int]:
+    aliases = _Aliases(**among(fields, _Aliases.described()))
+    settings = {"batch_size": aliases.n}
+    if steps := aliases.num_inference_steps:
+        settings["steps"] = steps
+        if not _equals(fields.get("steps", steps), steps):
+            raise KilnError("num_inference_steps and steps differ. Give only one of the two.", "num_inference_steps")
+    if area := aliases.min_generation_area:
+        settings["min_canvas"] = math.isqrt(area)
+        if not _equals(fields.get("min_canvas", settings["min_canvas"]), math.sqrt(area)):
+            message = f"min_generation_area is {area}, which is not the square of min_canvas. Give min_canvas alone."
+            raise KilnError(message, "min_generation_area")
+    return settings
+
+
+def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
+    _check_thousands(fields)
+    return {**among(fields, SETTINGS), **_from_aliases(fields), **_size(fields)}
+
+
+def check_alone(fields: Mapping[str, Any]) -> Request:
+    """Refuses what is wrong with these settings whatever the prompt and the pictures."""
+    return Request(**_settings(without_guidance(present(fields))))
+
+
+def request_from(fields: Mapping[str, Any], warn: Callable[[str], None], **pictures: object) -> Request:
+    """`pictures` are the request's images, start and mask. A setting that is not among the fields stays unset."""
+    fields = without_guidance(present(fields))
     if "prompt" not in fields:
         raise KilnError("There is no prompt. Add a field named prompt.", "prompt")
-    _check_distilled(fields)
     if unknown := sorted(fields.keys() - _KNOWN):
         warn(f"These fields have no effect: {', '.join(unknown):.300}.")
-    aliases = _Aliases(**among(fields, _Aliases.described()))
-    settings: dict[str, Any] = (
-        {"seed": random_seed(), "batch_size": aliases.n} | among(fields, SETTINGS) | _size(fields)
-    )
-    if (steps := aliases.num_inference_steps) and not _equals(settings.setdefault("steps", steps), steps):
-        raise KilnError("num_inference_steps and steps differ. Give only one of the two.", "num_inference_steps")
-    area = aliases.min_generation_area
-    if area and not _equals(settings.setdefault("min_canvas", math.isqrt(area)), math.sqrt(area)):
-        message = f"min_generation_area is {area}, which is not the square of min_canvas. Give min_canvas alone."
-        raise KilnError(message, "min_generation_area")
+    settings = {"seed": random_seed(), **_settings(fields)}
     return Request(prompt=fields["prompt"], **pictures, **settings)

@@ -3,20 +3,20 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import KilnError
 from ..loaders.find import Location, fingerprint
 from ..pipeline.request import Request
-from .models import Models
+from .models import Find, Lora, Models
 
 LENGTH = 16  # hexadecimal digits in a record
 SAMPLES = 64
 SAMPLE_BYTES = 2**14
 
 
-def of_models(models: Models, find: Callable[[str, str], Location]) -> dict[str, str]:
+def of_models(models: Models, find: Find) -> dict[str, str]:
     """By "model", "encoder", "vae", "upscaler", "lora 1" and so on."""
     wanted = {
         "model": ("transformer", models.model),
@@ -26,11 +26,11 @@ def of_models(models: Models, find: Callable[[str, str], Location]) -> dict[str,
     if models.upscaler:
         wanted["upscaler"] = ("upscaler", models.upscaler)
     for number, lora in enumerate(models.loras, 1):
-        wanted[f"lora {number}"] = ("lora", lora[0])
-    return {role: _of_model(find(kind, name), kind) for role, (kind, name) in wanted.items()}
+        wanted[f"lora {number}"] = ("lora", lora.name)
+    return {role: of_model(find(kind, name), kind) for role, (kind, name) in wanted.items()}
 
 
-def _of_model(location: Location, kind: str) -> str:
+def of_model(location: Location, kind: str) -> str:
     parts = sorted(_sampled(*file) for file in fingerprint(location, kind) if os.path.isfile(file[0]))
     return hashlib.sha256(b"".join(parts)).hexdigest()[:LENGTH]
 
@@ -54,18 +54,33 @@ def picture_paths(request: Request) -> dict[str, Path]:
     return {role: Path(source) for role, source in sources.items() if isinstance(source, str | os.PathLike)}
 
 
+def lora_paths(loras: Sequence[Lora]) -> dict[str, Path]:
+    """Those that were given as paths, and not by the names that ComfyUI lists."""
+    paths = {f"lora {number}": Path(os.path.expanduser(lora.name)) for number, lora in enumerate(loras, 1)}
+    return {role: path for role, path in paths.items() if os.path.isfile(path)}
+
+
 def of_pictures(request: Request) -> dict[str, str]:
-    return {role: sha256(path)[:LENGTH] for role, path in picture_paths(request).items()}
+    return {role: of_picture(path) for role, path in picture_paths(request).items()}
 
 
-def stamp(path: Path) -> tuple[int, int, int]:
-    """Changes whenever the file is written."""
-    found = path.stat()
-    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+def of_picture(path: Path) -> str:
+    return sha256(path)[:LENGTH]
+
+
+def stamp(path: Path) -> str | None:
+    """Changes whenever the file is written. None if it is not there."""
+    try:
+        found = path.stat()
+    except (OSError, ValueError):
+        return None
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
 def sha256(path: Path) -> str:
     """Of a picture's whole file."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise KilnError(f"{path} is a folder, a pipe or a device. Give a picture's file.")
     try:
         return _sha256(path.absolute(), stamp(path))
     except (OSError, ValueError) as error:
@@ -73,6 +88,6 @@ def sha256(path: Path) -> str:
 
 
 @functools.lru_cache(maxsize=2**16)
-def _sha256(path: Path, _stamp: tuple[int, int, int]) -> str:
+def _sha256(path: Path, _stamp: str | None) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -3,23 +3,28 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import torch
 from PIL import Image
 
 from ..engine.progress import Progress
 from ..errors import KilnError, unwrap
-from ..memory.weight_cache import CACHE
+from ..loaders.comfyui import locate
+from ..pipeline import record as records
 from ..pipeline.pictures.images import Source
 from ..pipeline.pictures.outputs import LabelledImage
 from ..pipeline.request import Request, random_seed
-from .graph import by_file_name, texts
+from . import fields, identities
+from .labels import labels, paths_from
 from .models import Models
 from .runner import Runner
 
+if TYPE_CHECKING:
+    from ..pipeline.planning import Made
+
 Name = str | os.PathLike[str]
-_DEFAULT = Request()
 
 
 class Kiln:
@@ -55,63 +60,82 @@ class Kiln:
             upscaler=upscaler,
         )
         self._runner: Runner | None = Runner(models, device, workers, cluster, cluster_mode)
+        self._names = models.by_name(locate)
+        self._identities = identities.of_models(models, locate)
+        self._lora_paths = {role: path.absolute() for role, path in identities.lora_paths(models.loras).items()}
         self._lock = threading.RLock()
 
     def generate(
         self,
         prompt: str | Iterable[str],
         *,
-        seed: int | None = None,
-        width: int | None = None,
-        height: int | None = None,
-        batch_size: int = 1,
-        min_canvas: int = _DEFAULT.min_canvas,
-        kernels: str = _DEFAULT.kernels,
-        attention: str = _DEFAULT.attention,
         images: Source | list[Source] | tuple[Source, ...] | None = None,
+        start: Source | None = None,
         mask: Source | None = None,
-        soft_start: bool = False,
         progress: Callable[[str, int, int], object] | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> list[Image.Image]:
         """`batch_size` pictures for each prompt, from the seeds `seed`, `seed + 1`, ... Each has `info["seed"]`,
         and its `save` writes how it was made into the file.
 
-        The size defaults to that of `start`, or of the first of `images`, or to 2048x2048. `mask` is transparent where
-        that picture may change. `settings` are `start`, `denoise`, `steps`, `draft_steps`, `method`, `spacing` and
-        `sigmas`. `progress(stage, done, total)` is called as the work goes on, and may raise to cancel it.
+        `settings` are those of docs/settings.md, such as `width`, `seed` and `steps`; None is the same as absent. The
+        size defaults to that of `start`, or of the first of `images`, or to 2048x2048. `mask` is transparent where
+        that picture may change. `progress(stage, done, total)` is called as the work goes on, and may raise to cancel.
         """
-        prompts = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes) else [prompt]
-        sources = tuple(images) if isinstance(images, list | tuple) else () if images is None else (images,)
-        sides = {name: side for name, side in (("width", width), ("height", height)) if side is not None}
-        settings |= sides | {"seed": random_seed() if seed is None or seed == -1 else seed, "batch_size": batch_size}
-        settings |= {"min_canvas": min_canvas, "kernels": kernels, "attention": attention, "soft_start": soft_start}
-        requests = [Request(prompt=text, images=sources, mask=mask, **settings) for text in prompts]
+        settings = {"seed": random_seed(), **fields.without_guidance(fields.present(settings))}
+        pictures = {"images": _images(images), "start": start, "mask": mask}
+        requests = [Request(prompt=text, **pictures, **settings) for text in _prompts(prompt)]
+        if not requests:
+            return []
+        files = self._identities | identities.of_pictures(requests[0])
         reporter = Progress().replacing(update=progress) if progress else Progress()
-        pictures: list[Image.Image] = []
+        made_images = []
         with self._lock:
             if self._runner is None:
                 raise KilnError("This Kiln is closed. Make a new one.")
-            for job in self._runner.plan(requests if len(requests) > 1 else ()):
-                self._runner.executor.check([unwrap(job)], reporter)
-            for request, result in zip(requests, map(unwrap, self._runner.run(requests, reporter)), strict=True):
-                for warning in result.warnings:
+            if len(requests) > 1:  # so that a bad prompt at the end does not cost the pictures before it
+                self._runner.check(requests, reporter)
+            for request, outcome in zip(requests, self._runner.make(requests, reporter), strict=True):
+                made = unwrap(outcome)
+                for warning in made.warnings:
                     reporter.warn(warning)
-                for picture, record in zip(result.images, result.provenance, strict=True):
-                    info = texts(self._runner.models, by_file_name(request.single(record["seed"])), record)
-                    pictures.append(LabelledImage.of(picture, info | {"seed": record["seed"]}))
-        return pictures
+                made_images += self._labelled(request, made, files)
+        return made_images
+
+    def _labelled(self, request: Request, made: "Made", files: Mapping[str, str]) -> list[Image.Image]:
+        # Where they will be saved is not known, so the paths start from the current folder.
+        paths = paths_from(Path(), self._lora_paths | identities.picture_paths(request))
+        notes = {"paths": paths} if paths else {}
+        labelled: list[Image.Image] = []
+        for index, record in enumerate(records.of_result(made.results[0])):
+            info: dict[str, object] = {"seed": record["seed"]}
+            info |= labels(self._names, request, record | notes, files, made.size)
+            if found := made.found_mask(index):
+                info["mask"] = Image.fromarray(found.srgb()).convert("L")
+            labelled.append(LabelledImage.of(made.picture(index), info))
+        return labelled
 
     def close(self) -> None:
-        """Frees every weight in this process, and stops the workers."""
+        """Frees the weights that no other Kiln uses, and stops the workers."""
         with self._lock:
-            runner, self._runner = self._runner, None
-            if runner:
-                runner.close()
-                CACHE.release()
+            if self._runner:
+                self._runner.close()
+            self._runner = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _prompts(prompt: object) -> list[object]:
+    if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes):
+        return list(prompt)
+    return [prompt]
+
+
+def _images(images: object) -> tuple[object, ...]:
+    if images is None:
+        return ()
+    return tuple(images) if isinstance(images, list | tuple) else (images,)

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Strict, ValidationError
 
 from ..engine.conditioning import Conditioning
 from ..errors import KilnError
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 KEY = "h3-kiln"  # the name of the text that holds it
 Record = dict[str, Any]
+_AS_LIST = Strict(False)  # JSON has no tuples
 
 
 def of_result(result: "Result") -> list[Record]:
@@ -96,13 +97,13 @@ class _Stored(BaseModel):
     encoder: str | None = None
     vae: str | None = None
     upscaler: str | None = None
-    loras: list[tuple[str, float] | tuple[str, float, str]] = []
+    loras: list[Annotated[tuple[str, float], _AS_LIST] | Annotated[tuple[str, float, str], _AS_LIST]] = []
     images: list[str] = []
     start: str | None = None
     mask: str | None = None
     sigmas: list[float] | None = None
     files: dict[str, str] = {}
-    folders: dict[str, str] = {}
+    paths: dict[str, str] = {}
     mark: str | None = None
     quality: int | None = None
     used: dict[str, object] = {}
@@ -111,9 +112,12 @@ class _Stored(BaseModel):
 def parse(text: str) -> Record:
     """A record of any release. Anyone may have written the file, so its types are checked."""
     try:
-        _Stored.model_validate_json(text)
+        record = json.loads(text)
+        _Stored.model_validate(record)
     except ValidationError as error:
         first = error.errors()[0]
-        place = f"{first['loc'][0]}: " if first["loc"] else ""
-        raise KilnError(f"Its record cannot be read ({place}{first['msg']}).") from error
-    return json.loads(text)
+        cause = f"{first['loc'][0]} has the wrong type" if first["loc"] else "it is no JSON object"
+        raise KilnError(f"Its record cannot be read: {cause}.") from error
+    except (ValueError, RecursionError) as error:
+        raise KilnError(f"Its record cannot be read: it is not valid JSON ({error}).") from error
+    return record

@@ -1,12 +1,13 @@
 """The command-line options that several commands share."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 from ...cluster.options import MODES
 from ...loaders.find import MINIATURE, OFFICIAL
 from ...loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS
-from ..models import SETTINGS, parse_lora
+from ..models import CHOICES, parse_lora
 
 
 def add_models(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +36,18 @@ def add_hardware(parser: argparse.ArgumentParser) -> None:
     add("--cluster-mode", choices=MODES, help="all workers share each picture, or take one each")
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the options that were given."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
 def models(args: argparse.Namespace) -> dict[str, Any]:
-    """Only what was given."""
-    return {name: getattr(args, name) for name in (*SETTINGS, "loras") if getattr(args, name) is not None}
+    return given(args, CHOICES)
 
 
 def hardware(args: argparse.Namespace) -> dict[str, Any]:
-    names = ("device", "workers", "cluster", "cluster_mode")
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return given(args, ("device", "workers", "cluster", "cluster_mode"))

@@ -7,7 +7,8 @@ from ..http.supervision import ProgressFile, Watchdog
 from ..models import Models
 from . import options
 
-DEFAULTS = ("size", "steps", "draft_steps", "min_canvas", "attention")  # a request's own fields replace them
+# A request's own fields replace them.
+DEFAULTS = ("steps", "draft_steps", "nvfp4_steps", "min_canvas", "attention", "reference_size")
 
 
 def _seconds(text: str) -> float:
@@ -36,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="exit with status 3 if one step makes no progress for this long; 0 never does (default: 600)",
     )
     add("--size", metavar="WxH", help="for requests that give none and have no picture (default: 2048x2048)")
-    for name in DEFAULTS[1:]:
-        add(f"--{name.replace('_', '-')}", help="for requests that do not give it; see generate --help")
+    for name in DEFAULTS:
+        add(options.flag(name), help="for requests that do not give it; see generate --help")
     options.add_models(parser)
     options.add_hardware(parser)
 
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
             from ..http.standalone import Standalone, serve
 
-            defaults = {name: getattr(args, name) for name in DEFAULTS if getattr(args, name) is not None}
+            defaults = options.given(args, ("size", *DEFAULTS))
             models = Models.choose(**options.models(args))
             backend = Standalone(models, options.hardware(args), watchdog, args.output, defaults)
         asyncio.run(serve(backend, args.host, args.port, args.warmup_size, report))

@@ -6,14 +6,23 @@ from ...errors import KilnError, NoRoomAtAllError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 # Any other is the client's 400.
-_STATUS = {"too_large": 413, "not_finite": 500, "cluster_failed": 500}
-_STATUS |= dict.fromkeys(("busy", "bad_setting", "model_unavailable"), 503)
+_STATUS = {
+    "too_large": 413,
+    "not_finite": 500,
+    "cluster_failed": 500,
+    "busy": 503,
+    "bad_setting": 503,
+    "model_unavailable": 503,
+}
 
 
 class ApiError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None, retry: bool = False) -> None:
         super().__init__(message)
-        self.status, self.code, self.param, self.retry = status, code, param, retry
+        self.status = status
+        self.code = code
+        self.param = param
+        self.retry = retry
 
     @classmethod
     def of(cls, error: KilnError) -> "ApiError":

@@ -10,7 +10,8 @@ BUCKETS = (1, 2.5, 5, 10, 15, 20, 30, 45, 60, 90, 120, 300, 600)
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = ours = CollectorRegistry()  # the default one belongs to the whole process
+        ours = CollectorRegistry()  # the default one belongs to the whole process
+        self._registry = ours
         self.in_flight = 0
         self.requests = Counter("h3_kiln_requests", "Picture requests.", ["route", "status"], registry=ours)
         self.pictures = Counter("h3_kiln_pictures", "Pictures returned.", registry=ours)

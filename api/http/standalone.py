@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from aiohttp import web
@@ -19,17 +19,21 @@ from ...engine.devices import find_device, synchronize
 from ...engine.progress import Progress
 from ...errors import KilnError, unwrap
 from ...loaders.comfyui import locate
-from ...pipeline.job import Result
-from ...pipeline.pictures import outputs, png
+from ...memory.encoding_cache import keep_prompts_off_disk
+from ...pipeline import record as records
+from ...pipeline.pictures import outputs
 from ...pipeline.request import Request, random_seed
 from ...pipeline.status import status
-from ..fields import request_from
-from ..graph import by_file_name, texts
+from .. import fields, identities
 from ..models import Models, checked_loras
 from ..runner import Runner
+from .backend import Preview
 from .errors import ApiError, client_left
-from .service import Finished, Handler, Preview, Service, check_settings
+from .service import Handler, Service, check_settings
 from .supervision import ProgressFile, Watchdog
+
+if TYPE_CHECKING:
+    from ...pipeline.planning import Made
 
 # The share of the start that each stage stands for.
 _SHARES = {
@@ -51,25 +55,33 @@ class Standalone:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.defaults = defaults or {}
-        request_from({"prompt": "-", **self.defaults}, print)
-        self._chosen, self._hardware, self._watchdog, self._output = models, hardware, watchdog, output
-        self._named = models.by_name(locate)
+        fields.check_alone(self.defaults)
+        keep_prompts_off_disk()  # they are other people's
         self.device = find_device(hardware.get("device"))
+        self.stopping = False
+        self._chosen = models
+        self._named = models.by_name(locate)
+        self._identities = identities.of_models(models, locate)  # it keeps to the files as they are now
+        self._hardware = hardware
+        self._watchdog = watchdog
+        self._output = output
         self._thread = ThreadPoolExecutor(1, "h3-kiln")
         self._runner: Runner | None = None
-        self._ready = self.stopping = False
+        self._ready = False
         self._stage = "starting"
         if output:
             output.mkdir(parents=True, exist_ok=True)
 
     def models(self, wanted: Mapping[str, Any]) -> Models:
-        asked = {name: checked_loras(value) if name == "loras" else value for name, value in wanted.items()}
-        if not any(
-            all(getattr(own, name, ...) == value for name, value in asked.items())
-            for own in (self._named, self._chosen)
-        ):
+        asked = dict(wanted)
+        if "loras" in asked:
+            asked["loras"] = checked_loras(asked["loras"])
+        if not any(asked == fields.among(vars(own), asked) for own in (self._named, self._chosen)):
             raise KilnError(f"This server keeps to {self._named.model}. Leave models out, or restart it.", "models")
         return self._named
+
+    def identities(self, models: Models) -> dict[str, str]:
+        return self._identities
 
     def status(self) -> dict[str, Any]:
         return status(self.device)
@@ -85,7 +97,7 @@ class Standalone:
             doing = "stopping" if self.stopping else f"warming up ({self._stage})"
             raise ApiError(503, "not_ready", f"The server is {doing}. Try again shortly.", retry=True)
 
-    def _make(self, request: Request, heard: Callable[[str, float], None], preview: Preview | None = None) -> Result:
+    def _make(self, request: Request, heard: Callable[[str, float], None], preview: Preview | None = None) -> "Made":
         def beat(stage: str, done: int, total: int) -> None:
             self._stage = stage
             self._watchdog.beat(stage)
@@ -94,19 +106,23 @@ class Standalone:
             heard(stage, done / max(total, 1))
 
         assert self._runner
-        progress = Progress().replacing(update=beat, **({"preview": preview} if preview else {}))
-        progress.wants_preview = bool(preview)
-        (outcome,) = self._runner.run([request], progress)
+        progress = Progress().replacing(update=beat)
+        if preview:
+            progress = progress.replacing(preview=preview)
+            progress.wants_preview = True
+        (outcome,) = self._runner.make([request], progress)
         return unwrap(outcome)
 
     async def warm_up(self, size: str, report: ProgressFile) -> None:
         # A prompt that no cache knows, or the encoder would stay unread until the first request.
-        fields = {"prompt": f"a grey square, number {random_seed()}", "size": size, "min_canvas": 32}
-        request, phase = request_from(fields, print), "loading"
+        prompt = f"a grey square, number {random_seed()}"
+        request = fields.request_from({"prompt": prompt, "size": size, "min_canvas": 32}, print)
+        phase = "loading"
 
         def heard(stage: str, part: float) -> None:
             nonlocal phase
-            phase = "warming" if stage == "sampling" else phase
+            if stage == "sampling":
+                phase = "warming"
             start, end = _SHARES.get(stage, (0, 0))
             report.write(phase, start + part * (end - start), stage)
 
@@ -124,18 +140,24 @@ class Standalone:
         await asyncio.wrap_future(self._thread.submit(self._runner.close))
 
     async def run(
-        self, models: Models, request: Request, gone: Callable[[], bool], preview: Preview | None
-    ) -> Finished:
+        self,
+        models: Models,
+        request: Request,
+        gone: Callable[[], bool],
+        preview: Preview | None,
+        delivery: outputs.Delivery,
+    ) -> list[str]:
         self._check()
         job = self._thread.submit(self._work, request, gone, preview)
         waited = asyncio.wrap_future(job)
-        while not (await asyncio.wait([waited], timeout=0.1))[0]:
+        while not waited.done():
+            await asyncio.wait([waited], timeout=0.1)
             if gone() and job.cancel():
                 raise client_left()
         # On another thread, while the next picture is being made.
-        return await asyncio.to_thread(self._finish, request, waited.result())
+        return await asyncio.to_thread(self._deliver, waited.result(), delivery)
 
-    def _work(self, request: Request, gone: Callable[[], bool], preview: Preview | None) -> Result:
+    def _work(self, request: Request, gone: Callable[[], bool], preview: Preview | None) -> "Made":
         def heard(*_: object) -> None:
             if gone() and not self._output:
                 raise client_left()
@@ -158,17 +180,19 @@ class Standalone:
         except RuntimeError as error:
             self._watchdog.give_up(f"{self.device} no longer works ({error}). The server must be restarted.")
 
-    def _finish(self, request: Request, result: Result) -> Finished:
-        pngs, warnings = [outputs.encode(image) for image in result.images], result.warnings
-        if self._output:
-            stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-            try:
-                for file, record in zip(pngs, result.provenance, strict=True):
-                    labels = texts(self._named, by_file_name(request.single(record["seed"])), record)
-                    files.write_bytes(self._output / f"{stem}-{record['seed']}.png", png.with_text(file, labels))
-            except OSError as error:
-                warnings.append(f"The server could not keep its own copy: {error.strerror}.")
-        return Finished(pngs, result.provenance, warnings)
+    def _deliver(self, made: "Made", delivery: outputs.Delivery) -> list[str]:
+        warnings = list(made.warnings)
+        stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+        for index, record in enumerate(records.of_result(made.results[0])):
+            file = delivery.add(made.picture(index), record)
+            if found := made.found_mask(index):
+                delivery.found_masks.append(found)
+            if self._output:
+                try:
+                    files.write_new(self._output / f"{stem}-{record['seed']}{outputs.FORMATS[delivery.format]}", file)
+                except OSError as error:
+                    warnings.append(f"The server could not keep its own copy: {error.strerror}.")
+        return warnings
 
     def close(self) -> None:
         self.stopping = True
@@ -212,7 +236,7 @@ async def serve(backend: Standalone, host: str, port: int, warmup_size: str, rep
         except OSError as error:
             raise KilnError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from error
         address, port = runner.addresses[0][:2]
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         print(f"Listening on {url}", flush=True)
         if not address.startswith(("127.", "::1")) and not settings.api_key():
             print("Warning: anyone who can reach this port can use it. Set H3_KILN_API_KEY.", file=sys.stderr)

@@ -17,33 +17,39 @@ _BACKSTOP_SECONDS = 30
 class ProgressFile:
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._last: tuple[str, float, str] = ("", 0, "")
+        self._progress = 0.0
+        self._last_line = ""
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
 
     def write(self, phase: str, progress: float | None, detail: str) -> None:
         """Progress runs from 0 to 1 and never back. None leaves it where it is."""
-        event = phase, max(self._last[1], round(progress or 0, 2)), detail
-        if self._path and event != self._last:
-            line = json.dumps(dict(zip(("phase", "progress", "detail"), event, strict=True)))
-            try:
-                with self._path.open("a") as file:
-                    file.write(line + "\n")
-            except OSError as error:
-                print(f"h3-kiln serve: {error}", file=sys.stderr)
-        self._last = event
+        self._progress = max(self._progress, round(progress or 0, 2))
+        line = json.dumps({"phase": phase, "progress": self._progress, "detail": detail})
+        if not self._path or line == self._last_line:
+            return
+        self._last_line = line
+        try:
+            with self._path.open("a") as file:
+                file.write(line + "\n")
+        except OSError as error:
+            print(f"h3-kiln serve: {error}", file=sys.stderr)
 
 
 class Watchdog:
     """A thread that is stuck in a driver cannot be cancelled, so the whole process ends."""
 
     def __init__(self, limit: float, last_words: Callable[[str], None]) -> None:
-        self._limit, self._last_words = limit, last_words
-        self._beat, self._stage, self._armed = 0.0, "", 0.0
+        self._limit = limit
+        self._last_words = last_words
+        self._stage = ""
+        self._beat = 0.0  # when progress was last reported
+        self._armed = 0.0  # when the backstop was last set
 
     def beat(self, stage: str) -> None:
-        self._beat, self._stage = time.monotonic(), stage
+        self._beat = time.monotonic()
+        self._stage = stage
         if self._limit and self._beat - self._armed > 1:
             # For a hang that holds the interpreter's lock, and so stops the watching thread too.
             faulthandler.dump_traceback_later(self._limit + _BACKSTOP_SECONDS, exit=True, file=2)
@@ -51,7 +57,8 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, stage: str) -> Iterator[None]:
-        done, self._armed = threading.Event(), 0.0
+        done = threading.Event()
+        self._armed = 0.0
         self.beat(stage)
         if self._limit:
             threading.Thread(target=self._watch, args=(done,), daemon=True).start()

@@ -1,177 +1,151 @@
 """Works through a list into a folder. A second run carries on with the pictures that are not there yet."""
 
-import contextlib
-import dataclasses
 import functools
-import io
 import itertools
-import json
-import os
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from PIL import Image
 from tqdm import tqdm
 
 from ... import files
 from ...errors import KilnError
-from ...pipeline.job import Result
-from ...pipeline.pictures import outputs, png
-from ..graph import by_file_name, texts
-from ..http.client import Remote, ServerError
-from ..models import Models
-from ..runner import Runner
-from .bar import Bar
-from .prompt_file import Line
-from .tasks import Task, Tasks
+from .. import identities
+from ..http.client import ServerError
+from .finished import Finished
+from .makers import Picture
+from .tasks import Item, Task, Tasks
 
 LOOK_AHEAD = 2000  # lines that are checked before their pictures are made
-Items = Iterable[tuple[Line, Path | None]]  # each line, with the picture from a folder that it is for
+
+Make = Callable[[Sequence[Task]], Iterator[Picture | KilnError]]
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     tqdm.write(text, sys.stderr)
 
 
 def _times(seconds: Mapping[str, float]) -> str:
-    return ", ".join(f"{stage} {time:.2f} s" for stage, time in seconds.items())
+    return ", ".join(f"{stage} {taken:.2f} s" for stage, taken in seconds.items())
+
+
+def _placed(where: str, text: str) -> str:
+    return f"{where}: {text}" if where else text
 
 
 class Batch:
-    def __init__(self, tasks: Tasks) -> None:
-        self.tasks, self.output = tasks, tasks.output
-        self.made = self.skipped = self.failed = self.planned = 0
-        self._listed = self._more = False
-        self._seconds: dict[str, float] = defaultdict(float)
+    def __init__(self, tasks: Tasks, on_saved: Callable[[Path, Picture], None] | None = None) -> None:
+        self._tasks = tasks
+        self._on_saved = on_saved
+        self.finished = Finished(tasks.output)
+        self.total = 0  # pictures, and lines that gave none
+        self.made = 0
+        self.skipped = 0
+        self.failed = 0
+        self._is_list = False
+        self._has_more = False
+        self._seconds: dict[str, float] = {}
         self._warned: set[str] = set()
         self._saver = ThreadPoolExecutor(1, "h3-kiln-save")
         self._saving: Future[None] | None = None
 
-    def here(self, items: Items, wanted: Mapping[str, Any], hardware: Mapping[str, Any]) -> None:
-        models = Models.choose(**wanted)
+    def run(self, items: Iterable[Item], make: Make) -> None:
+        remaining = iter(items)
+        while some := list(itertools.islice(remaining, LOOK_AHEAD)):
+            self._has_more = len(some) == LOOK_AHEAD
+            self.complete([task for item in some for task in self.plan(item)], make)
+        self._has_more = False
 
-        def models_of(task: Task) -> Models:
-            return models if task.loras is None else dataclasses.replace(models, loras=task.loras)
+    def plan(self, item: Item) -> list[Task]:
+        """A line that cannot be used is reported, and gives no tasks."""
+        where = self._tasks.where(item)
+        self._is_list |= bool(where)
+        try:
+            return self._tasks.of(item, functools.partial(self._warn, where))
+        except ServerError:
+            raise
+        except KilnError as error:
+            self.total += 1
+            self._fail(where, error)
+            return []
 
-        with contextlib.ExitStack() as stack:
-            runner, bar = None, stack.enter_context(contextlib.closing(Bar()))
-            for tasks in self._plan(items, json.loads(json.dumps(models.described()))):
-                runner = runner or stack.enter_context(contextlib.closing(Runner(models, **hardware)))
-                results = runner.run(((models_of(task), task.request) for task in tasks), bar)
-                for task, result in zip(self._counted(tasks), results, strict=True):
-                    bar.close()
-                    if isinstance(result, KilnError):
-                        self._fail(task.where, result)
-                    else:
-                        encode = functools.partial(self._encode, task, runner.opened(models_of(task))[1], result)
-                        self._save_meanwhile(task, encode, result.warnings, result.seconds)
-        self._wait()
-
-    def on_server(self, items: Items, url: str, wanted: Mapping[str, Any]) -> None:
-        remote = Remote(url, wanted)
-        identity = dict(wanted) if "model" in wanted else (remote.served or {}) | dict(wanted)
-        for task in itertools.chain.from_iterable(map(self._counted, self._plan(items, identity))):
-            started = time.perf_counter()
-            try:
-                file, warnings = remote.make(task.request, functools.partial(self._warn, task.where), task.loras)
-            except ServerError:
-                raise
-            except KilnError as error:
-                self._fail(task.where, error)
+    def complete(self, tasks: Sequence[Task], make: Make) -> None:
+        """Makes those that are not done."""
+        missing = [task for task in tasks if not self.finished.find(task)]
+        self.total += len(tasks)
+        self.skipped += len(tasks) - len(missing)
+        if not missing:
+            return
+        counted = tqdm(missing, "pictures", leave=False, unit="", disable=True if len(missing) == 1 else None)
+        for task, outcome in zip(counted, make(missing), strict=True):
+            # It is saved while the next is made, and one at a time, so that a full disk stops the list.
+            self._wait()
+            if isinstance(outcome, KilnError):
+                self._fail(task.where, outcome)
             else:
-                seconds = {"on the server": time.perf_counter() - started}
-                self._save_meanwhile(task, functools.partial(self._convert, task, file), warnings, seconds)
+                self._saving = self._saver.submit(self._save, task, outcome)
         self._wait()
-
-    def _counted(self, tasks: list[Task]) -> Iterator[Task]:
-        yield from tqdm(tasks, "pictures", leave=False, unit="", disable=True if len(tasks) < 2 else None)
-
-    def _plan(self, items: Items, models: Mapping[str, Any]) -> Iterator[list[Task]]:
-        self.output.folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(self.output.folder, os.W_OK):
-            raise KilnError(f"{self.output.folder} cannot be written to. Choose another --output.")
-        finished, items = self.output.finished(), iter(items)
-        while some := list(itertools.islice(items, LOOK_AHEAD)):
-            tasks, self._more = list[Task](), len(some) == LOOK_AHEAD
-            for line, first in some:
-                where = self.tasks.where(line, first)
-                self._listed |= bool(where)
-                try:
-                    tasks += [*self.tasks.of(line, first, models, functools.partial(self._warn, where))]
-                except KilnError as error:
-                    self.planned += 1
-                    self._fail(where, error)
-            wanted = [task for task in tasks if task.mark not in finished]
-            self.planned, self.skipped = self.planned + len(wanted), self.skipped + len(tasks) - len(wanted)
-            if wanted:
-                yield wanted
-        self._more = False
-
-    def _mark(self, task: Task) -> dict[str, str]:
-        """For the record of a picture whose name does not hold it."""
-        return {"mark": task.mark} if self.output.pattern else {}
-
-    def _encode(self, task: Task, models: Models, result: Result) -> bytes:
-        labels = texts(models, by_file_name(task.request), result.provenance[0] | self._mark(task))
-        return outputs.encode(result.images[0], self.output.format, self.output.quality, labels)
-
-    def _convert(self, task: Task, file: bytes) -> bytes:
-        labels = outputs.texts_of(io.BytesIO(file))
-        labels[outputs.RECORD] = json.dumps(json.loads(labels[outputs.RECORD]) | self._mark(task))
-        if self.output.format == "png":
-            return png.with_text(file, labels)
-        return outputs.encode(Image.open(io.BytesIO(file)), self.output.format, self.output.quality, labels)
 
     def _wait(self) -> None:
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
 
-    def _save_meanwhile(self, *arguments: Any) -> None:
-        """While the next picture is made. One at a time, so that a full disk stops the list."""
-        self._wait()
-        self._saving = self._saver.submit(self._save, *arguments)
-
-    def _save(self, task: Task, encode: Callable[[], bytes], warnings: list[str], seconds: Mapping[str, float]) -> None:
-        started, path = time.perf_counter(), task.path
-        if self.output.pattern:
-            path = files.write_new(path, encode())
-        elif not outputs.is_whole(path):  # another run of the same list may have been quicker
-            files.write_bytes(path, encode(), sync=True)
+    def _save(self, task: Task, picture: Picture) -> None:
+        started = time.perf_counter()
+        warn = functools.partial(self._warn, task.where)
+        try:
+            _check_unchanged(task)
+            encoded = picture.encode()
+        except KilnError as error:
+            self._fail(task.where, error)
+            return
+        path = self.finished.add(task, encoded.picture, warn)
+        if path is None:
+            self.skipped += 1
+            return
         self.made += 1
-        for warning in [
-            *warnings,
-            *[f"{task.path.name} is another picture, so this is {path.name}."] * (path != task.path),
-        ]:
-            self._warn(task.where, warning)
-        seconds = {**seconds, "saving": time.perf_counter() - started}
+        if encoded.found_mask:
+            files.write_new(path.with_suffix(".mask.png"), encoded.found_mask)
+        if self._on_saved:
+            self._on_saved(path, picture)
+        for warning in picture.warnings:
+            warn(warning)
+        seconds = {**picture.seconds, "saving": time.perf_counter() - started}
         for stage, taken in seconds.items():
-            self._seconds[stage] += taken
+            self._seconds[stage] = self._seconds.get(stage, 0) + taken
         tqdm.write(str(path), sys.stdout)
         sys.stdout.flush()
-        _say(f"  seed {task.request.seed}: {_times(seconds)}")
+        say(f"  seed {task.request.seed}: {_times(seconds)}")
 
     def _warn(self, where: str, text: str) -> None:
         # Each line's own, except the one that a whole file would repeat.
         key = text if text.startswith("These fields") else f"{where}{text}"
         if key not in self._warned:
             self._warned.add(key)
-            _say(f"{where}{': ' * bool(where)}Warning: {text}")
+            say(_placed(where, f"Warning: {text}"))
 
     def _fail(self, where: str, error: KilnError) -> None:
         self.failed += 1
-        _say(f"{where}{': ' * bool(where)}{error}")
+        say(_placed(where, str(error)))
 
     def summarise(self) -> None:
         self._saver.shutdown()
-        left = self.planned - self.made - self.failed
-        if self.skipped or (self.planned and self._listed):
-            rest = f", {'at least ' * self._more}{left} left: run the same command to carry on" if left > 0 else ""
-            _say(f"{self.made} made, {self.skipped} already in {self.output.folder}, {self.failed} failed{rest}.")
+        if self.skipped or (self.total and self._is_list):
+            folder = self._tasks.output.folder
+            text = f"{self.made} made, {self.skipped} already in {folder}, {self.failed} failed"
+            if left := self.total - self.made - self.skipped - self.failed:
+                about = "at least " if self._has_more else ""
+                text += f", {about}{left} left: run the same command to carry on"
+            say(f"{text}.")
         if self.made > 1:
-            _say(f"In all: {_times(self._seconds)}")
+            say(f"In all: {_times(self._seconds)}")
+
+
+def _check_unchanged(task: Task) -> None:
+    """Otherwise the picture's mark would name a source that it was not made from."""
+    for path, stamp in task.stamps.items():
+        if identities.stamp(path) != stamp:
+            raise KilnError(f"{path} changed during the run, so its picture is not kept. Run the same command again.")

@@ -1,24 +1,28 @@
-"""From a list's lines to the pictures that are still to be made. Each has a mark that says what it is."""
+"""From a list's lines to its pictures. Each has a mark: a digest of what was asked for, which says what it is."""
 
-import contextlib
-import functools
+import glob
 import hashlib
 import json
 import os
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ...errors import KilnError
 from ...pipeline.pictures import images, outputs
 from ...pipeline.request import Request
-from .. import fields
+from .. import fields, identities
 from ..models import Lora, checked_loras, parse_lora
-from .names import Pattern, column
-from .prompt_file import Line
+from .lines import Line
+from .names import Pattern, first_words
+from .tables import column
+
+MARK_DIGITS = 12
+_ANY_SEED = "9" * 21  # longer than any real one
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,19 @@ class Output:
     format: str = "png"
     quality: int = outputs.QUALITY
 
-    def finished(self) -> set[str]:
-        """The marks of the pictures that are there."""
-        suffix, marks = outputs.FORMATS[self.format], set()
-        for path in filter(outputs.is_whole, self.folder.glob(f"{'**/' * bool(self.pattern)}*{suffix}")):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # someone else's picture
-                named = path.stem.rpartition("-")[2]
-                marks.add(json.loads(outputs.texts_of(path)[outputs.RECORD])["mark"] if self.pattern else named)
-        return marks
+    @property
+    def suffix(self) -> str:
+        return outputs.FORMATS[self.format]
+
+
+@dataclass(frozen=True)
+class Item:
+    """A line, and what it is applied to."""
+
+    line: Line
+    first: Path | None = None  # the picture from a folder that becomes Picture 1
+    models: Mapping[str, Any] = field(default_factory=dict)  # choices in place of the command's and the line's
+    variant: Mapping[str, Any] = field(default_factory=dict)  # what a comparison has changed, for names and messages
 
 
 @dataclass(frozen=True)
@@ -44,105 +53,175 @@ class Task:
 
     where: str  # its line or its source, for messages
     request: Request
-    loras: tuple[Lora, ...] | None  # in place of the command's
-    path: Path
+    models: Mapping[str, Any]  # choices in place of the command's
+    identities: Mapping[str, str]  # of the files that go into it
+    stamps: Mapping[Path, str | None]  # of its pictures, when they were read for the mark
     mark: str
+    path: Path
+    with_any_seed: str | None  # a glob for its name, if that holds a seed which another run would draw differently
 
 
-def _content(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except (OSError, ValueError) as error:
-        raise KilnError(f"A picture cannot be read ({error}). Check the path.") from error
+class Catalogue(Protocol):
+    """Knows the command's models, with some of the choices replaced."""
+
+    def described(self, choices: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    def identities(self, choices: Mapping[str, Any]) -> dict[str, str]: ...
 
 
 class Tasks:
     def __init__(
-        self, output: Output, defaults: Mapping[str, Any], pictures: Mapping[str, Any], file: Path | None
+        self,
+        output: Output,
+        defaults: Mapping[str, Any],
+        pictures: Mapping[str, Any],
+        file: Path | None,
+        catalogue: Catalogue,
     ) -> None:
         """A line's fields replace `defaults` and `pictures` (images, start, mask). Its paths start beside `file`."""
-        self.output, self.defaults, self.pictures, self.file = output, fields.present(defaults), pictures, file
-        self._content: Callable[[Any], str] = functools.cache(_content)
+        self.output = output
+        self._defaults = fields.present(defaults)
+        self._pictures = pictures
+        self._file = file
+        self._catalogue = catalogue
         self._repeats = Counter[bytes]()
-        # A bad option is one error, not one for each line.
-        lenient = {"images": pictures["images"] or [b""], "start": pictures["start"] or b""}
-        fields.request_from({**defaults, "prompt": "-"}, print, **lenient)
-        for path in filter(None, [*pictures["images"], pictures["start"], pictures["mask"]]):
-            images.count_pixels(path, str(path))
+        self._check_options()
 
-    def where(self, line: Line, first: Path | None) -> str:
-        return ", ".join([*[f"Line {line.number}"] * bool(self.file), *([first.name] if first else [])])
+    def _check_options(self) -> None:
+        """A bad option is one error, and not one for each line."""
+        fields.check_alone(self._defaults)
+        for path in (*self._pictures["images"], self._pictures["start"], self._pictures["mask"]):
+            if path:
+                images.count_pixels(path, str(path), sys.maxsize)  # its limit depends on each line's settings
 
-    def of(self, line: Line, first: Path | None, models: Mapping[str, Any], warn: images.Warn) -> Iterator[Task]:
-        """`first` becomes Picture 1."""
-        if line.problem:
-            raise KilnError(line.problem)
-        own, pattern = fields.present(line.fields), self.output.pattern
-        values = {column(name): value for name, value in own.items()}
-        loras, pictures = self._loras(own), self._pictures(own, first)
-        own = {
-            name: v
-            for name, v in own.items()
-            if name in fields.FIELDS or not pattern or column(name) not in pattern.names
-        }
-        given = fields.with_defaults(self.defaults, own)
+    def where(self, item: Item) -> str:
+        parts = []
+        if self._file:
+            parts.append(f"Line {item.line.number}")
+        if item.first:
+            parts.append(item.first.name)
+        parts += [f"{name}={value}" for name, value in item.variant.items()]
+        return ", ".join(parts)
+
+    def of(self, item: Item, warn: Callable[[str], None]) -> list[Task]:
+        """One for each seed."""
+        if item.line.problem:
+            raise KilnError(item.line.problem)
+        own = fields.present(item.line.fields)
+        values = {column(name): value for name, value in {**own, **item.variant}.items()}
+        models = {**self._take_loras(own), **item.models}
+        pictures = self._take_pictures(own, item.first)
+        given = fields.with_defaults(self._defaults, self._without_name_columns(own))
         asked = fields.request_from(given, warn, **pictures)
-        contents: list[Any] = [[*map(self._content, asked.images)], asked.mask and self._content(asked.mask)]
-        contents += [self._content(asked.start)] if asked.start else []
         if source := asked.images[0] if asked.images else asked.start:
             values["stem"] = source.stem
-        models = {**models, **({} if loras is None else {"loras": loras})}
-        for request in map(asked.single, asked.seeds):
-            # Not the line's number, so that lines can be added and moved between runs. A setting at its default is
-            # left out, so that a later version's new settings rename nothing.
-            settings = request.changed | {"seed": request.seed if "seed" in given else None}
-            soft_start = settings.pop("soft_start", False)
-            about = [request.prompt, settings, soft_start, contents, models]
-            about += [pattern.path(values | {"seed": 0, "line": 0}).as_posix()] if pattern else []
-            what = json.dumps(about, sort_keys=True)
-            self._repeats[key := hashlib.sha256(what.encode()).digest()] += 1
-            mark = hashlib.sha256(f"{what}{self._repeats[key]}".encode()).hexdigest()[:12]
-            name = self._name(request, mark, values | {"seed": request.seed, "line": line.number})
-            yield Task(self.where(line, first), request, loras, name, mark)
+        values["line"] = item.line.number
 
-    def _name(self, request: Request, mark: str, values: Mapping[str, Any]) -> Path:
-        folder, pattern, suffix = self.output.folder, self.output.pattern, outputs.FORMATS[self.output.format]
-        if not pattern:
-            words = "-".join(re.findall(r"[^\W_]+", request.prompt[:200].lower()))[:40].strip("-") or "picture"
-            return folder / (f"{values['line']:04}-" * bool(self.file) + f"{words}-{mark}{suffix}")
-        path = folder / f"{pattern.path(values)}{suffix}"
-        if not path.parent.resolve().is_relative_to(folder.resolve()):
+        stamps = {path: identities.stamp(path) for path in identities.picture_paths(asked).values()}
+        files = self._catalogue.identities(models) | identities.of_pictures(asked)
+        drawn = "seed" not in given
+        tasks = []
+        for seed in asked.seeds:
+            request = asked.single(seed)
+            mark = self._mark(request, drawn, models, values)
+            path = self._path_for(request, mark, values | {"seed": seed})
+            with_any_seed = self._with_any_seed(values) if drawn else None
+            tasks.append(Task(self.where(item), request, models, files, stamps, mark, path, with_any_seed))
+        return tasks
+
+    def _without_name_columns(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        """A column that only --name uses is no unknown field."""
+        in_names = self.output.pattern.names if self.output.pattern else set()
+        return {name: value for name, value in own.items() if name in fields.FIELDS or column(name) not in in_names}
+
+    def _mark(self, request: Request, drawn: bool, models: Mapping[str, Any], values: Mapping[str, Any]) -> str:
+        """Released lists carry on by this digest, so its form never changes.
+
+        It leaves out the line's number, so that lines can be moved, and settings at their defaults, so that a later
+        version's new settings rename nothing.
+        """
+        settings = request.changed | {"seed": None if drawn else request.seed}
+        if request.sigmas:
+            settings["sigmas"] = request.sigmas
+        soft_start = settings.pop("soft_start", False)
+        contents: list[object] = [[identities.sha256(path) for path in request.images]]
+        contents.append(identities.sha256(request.mask) if request.mask else None)
+        if request.start:
+            contents.append(identities.sha256(request.start))
+        about = [request.prompt, settings, soft_start, contents, self._catalogue.described(models)]
+        if self.output.pattern:
+            about.append(self.output.pattern.path({**values, "seed": 0, "line": 0}).as_posix())
+        text = json.dumps(about, sort_keys=True)
+
+        # A repeated line gets a picture of its own.
+        key = hashlib.sha256(text.encode()).digest()
+        self._repeats[key] += 1
+        return hashlib.sha256(f"{text}{self._repeats[key]}".encode()).hexdigest()[:MARK_DIGITS]
+
+    def _path_for(self, request: Request, mark: str, values: Mapping[str, Any]) -> Path:
+        output = self.output
+        if not output.pattern:
+            number = f"{values['line']:04}-" if self._file else ""
+            return output.folder / f"{number}{first_words(request.prompt)}-{mark}{output.suffix}"
+        path = output.folder / f"{output.pattern.path(values)}{output.suffix}"
+        if not path.parent.resolve().is_relative_to(output.folder.resolve()):
             raise KilnError(f"{path.parent} is a link that leads out of the output folder. Choose another --name.")
         return path
 
-    def _loras(self, own: dict[str, Any]) -> tuple[Lora, ...] | None:
-        if {"lora", "loras"} <= own.keys():
-            raise KilnError("It has both lora and loras. Give one list, as loras.")
-        if (given := own.pop("loras", own.pop("lora", None))) is None:
+    def _with_any_seed(self, values: Mapping[str, Any]) -> str | None:
+        pattern = self.output.pattern
+        if not pattern or "seed" not in pattern.names:
             return None
-        if isinstance(given, str):  # a table's cell
-            given = [] if given.lower() == "none" else [each.strip() for each in given.split(";") if each.strip()]
-        if isinstance(given, list):
-            given = [
-                parse_lora(re.sub(r"(:-?\d*),(\d+)$", r"\1.\2", each)) if isinstance(each, str) else each
-                for each in given
-            ]
-        beside = ((self._path(name), name, rest) for name, *rest in checked_loras(given))
-        return tuple((str(path.absolute()) if os.path.isfile(path) else name, *rest) for path, name, rest in beside)
+        name = pattern.path({**values, "seed": _ANY_SEED}).as_posix()
+        return re.sub(f"({_ANY_SEED})+", "*", glob.escape(name)) + self.output.suffix
 
-    def _pictures(self, own: dict[str, Any], first: Path | None) -> dict[str, Any]:
-        if {"image", "images"} <= own.keys():
+    def _take_loras(self, own: dict[str, Any]) -> dict[str, tuple[Lora, ...]]:
+        if "lora" in own and "loras" in own:
+            raise KilnError("It has both lora and loras. Give one list, as loras.")
+        given = own.pop("loras", None) if "loras" in own else own.pop("lora", None)
+        if given is None:
+            return {}
+        if isinstance(given, str):
+            given = split_loras(given)
+        if isinstance(given, list):
+            given = [_lora_from_cell(each) if isinstance(each, str) else each for each in given]
+        return {"loras": tuple(self._beside_the_list(lora) for lora in checked_loras(given))}
+
+    def _beside_the_list(self, lora: Lora) -> Lora:
+        path = self._path(lora.name)
+        return lora._replace(name=str(path.absolute())) if os.path.isfile(path) else lora
+
+    def _take_pictures(self, own: dict[str, Any], first: Path | None) -> dict[str, Any]:
+        if "image" in own and "images" in own:
             raise KilnError("It has both image and images. Give one list, as images.")
-        pictures: dict[str, Any] = dict(self.pictures)
-        pictures |= {name: self._path(own.pop(name)) for name in ("start", "mask") if name in own}
-        if (named := own.pop("images", own.pop("image", None))) is not None:
-            pictures["images"] = [*map(self._path, named if isinstance(named, list) else [named])]
-        return pictures | {"images": [first, *pictures["images"]]} if first else pictures
+        pictures = dict(self._pictures)
+        for role in ("start", "mask"):
+            if role in own:
+                pictures[role] = self._path(own.pop(role))
+        named = own.pop("images", None) if "images" in own else own.pop("image", None)
+        if named is not None:
+            names = named if isinstance(named, list) else [named]
+            pictures["images"] = [self._path(name) for name in names]
+        if first:
+            pictures["images"] = [first, *pictures["images"]]
+        return pictures
 
     def _path(self, name: object) -> Path:
-        if not isinstance(name, str):
-            raise KilnError(f"{name!r:.60} is not a picture's path. Give it as text.")
-        folder = self.file.parent if self.file else Path()
+        if not isinstance(name, str) or "\0" in name:
+            raise KilnError(f"{name!r:.60} is not a file's path. Give it as text.")
+        folder = self._file.parent if self._file else Path()
         path = folder / os.path.expanduser(name)
-        return path if os.path.exists(path) else folder / os.path.expanduser(name.replace("\\", "/"))
+        if os.path.exists(path):
+            return path
+        return folder / os.path.expanduser(name.replace("\\", "/"))  # a list from Windows
+
+
+def split_loras(cell: str) -> list[str]:
+    if cell.strip().lower() == "none":
+        return []
+    return [part.strip() for part in cell.split(";") if part.strip()]
+
+
+def _lora_from_cell(text: str) -> Lora:
+    """Its strength may have a decimal comma."""
+    return parse_lora(re.sub(r"(:-?\d*),(\d+(?::[a-z]+)?)$", r"\1.\2", text))

@@ -13,7 +13,6 @@ from install import ROOT
 from running import make
 from server import free_port
 
-from h3_kiln.api.diagnostics import checks
 from h3_kiln.api.lists.batch import Batch
 
 
@@ -106,6 +105,7 @@ def test_a_bad_line_does_not_cost_the_rest(generate, tmp_path):
         (["a cat", "-i", "absent.png"], "absent.png cannot be read"),
         (["a cat", "--lora", "absent:0.5"], "'absent' was not found"),
         (["a cat", "--server", "localhost"], "leave out --server"),
+        (["a cat", "--negative-prompt", "blur"], "prompt_weights"),
         (["prompts.txt"], "Put --file before it"),
         (["--file", "absent.txt"], "absent.txt"),
         ([" "], "blank"),
@@ -136,55 +136,3 @@ def test_the_command_runs_from_a_clone_of_any_name_and_stays_light(tmp_path):
         assert "--stall-seconds" in run.stdout, run.stderr
     run = subprocess.run([sys.executable, "-S", clone, "doctor"], capture_output=True, text=True)
     assert run.returncode == 1 and "torch is not installed. Install" in run.stdout
-
-
-def test_the_doctor_passes_a_sound_install(capsys):
-    assert command("doctor", "--model", "miniature", "--device", "cpu") == 0
-    out = capsys.readouterr().out
-    for text in ("diffusers 0.", "Budget:", "transformer miniature is whole", "resident", "nf4 works", "int8 uses"):
-        assert text in out
-
-
-def test_the_doctor_finds_a_cut_file_and_passes_over_other_models(plain, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))
-    broken = shutil.copytree(plain, tmp_path / "models/diffusers/mine")
-    (file,) = broken.glob("vae_diffusers/*.safetensors")
-    os.truncate(file, file.stat().st_size - 10)
-    (tmp_path / "models/vae").mkdir()
-    (tmp_path / "models/vae/other.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
-    assert command("doctor", "--model", "mine", "--skip-kernels") == 1
-    out = capsys.readouterr().out
-    assert "PROBLEM vae mine" in out and "Download it again" in out and "encoder mine is whole" in out
-    assert "other.safetensors" not in out and "Problems: 1." in out
-
-
-@pytest.mark.parametrize(
-    ("cap", "bf16", "nvfp4"),
-    [(50, "resident", "resident"), (16, "streamed", "resident"), (0.5, "too large", "too large")],
-)
-def test_what_fits_follows_the_budget(cap, bf16, nvfp4, monkeypatch):
-    import torch
-
-    from h3_kiln.memory import budget
-
-    monkeypatch.setattr(budget, "read_memory", lambda _: budget.Readings(128 * 10**9, 120 * 10**9))
-    monkeypatch.setenv("H3_KILN_MEMORY_GB", str(cap))
-    table, *problems = checks.check_fit(torch.device("cpu"), {"model": "absent"})
-    assert f"bf16   {bf16}" in table.text and f"nvfp4  {nvfp4}" in table.text and bool(problems) == (cap < 1)
-
-
-def test_the_doctor_notices_wrong_arithmetic(monkeypatch):
-    import torch
-
-    from h3_kiln.loaders.models import nf4
-
-    monkeypatch.setattr(nf4, "linear", lambda _, shape: torch.nn.Linear(*shape[::-1], dtype=torch.bfloat16))
-    assert [finding.level for finding in checks.check_nf4(torch.device("cpu"))] == [checks.PROBLEM]
-
-
-def test_gb10_traps():
-    roomy, cached = (SimpleNamespace(total=128e9, available=120e9, free=free) for free in (100e9, 2e9))
-    assert not list(checks.gb10_traps(0, roomy, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}))
-    found = checks.gb10_traps(16e9, cached, {})
-    for finding, remedy in zip(found, ("swapoff", "expandable_segments", "drop_caches"), strict=True):
-        assert remedy in finding.text

@@ -1,5 +1,7 @@
 """The Python class. test_routes.py compares it with the other doors."""
 
+import json
+
 import pytest
 from api_tools import noise, pixels
 from running import PROMPT, SMALL, make
@@ -62,6 +64,24 @@ def test_the_callback_can_cancel_and_close_frees_everything(empty_cache, kiln):
     assert empty_cache.held() == 0
     with pytest.raises(KilnError, match="closed"):
         kiln.generate(PROMPT)
+
+
+def test_closing_one_kiln_leaves_anothers_weights(empty_cache, kiln, sharded, plain):
+    kiln.generate(PROMPT, **SMALL)
+    held = empty_cache.held()
+    for model in (sharded, plain):
+        with Kiln(model, device="cpu") as other:
+            other.generate(PROMPT, **SMALL)
+        assert empty_cache.held() == held > 0
+
+
+def test_none_is_absent_and_a_negative_prompt_is_told_what_to_do(kiln):
+    (picture,) = kiln.generate(PROMPT, seed=None, steps=None, negative_prompt="", **SMALL)
+    assert json.loads(picture.info["h3-kiln"])["steps"] == 6
+    with pytest.raises(KilnError, match="prompt_weights"):
+        kiln.generate(PROMPT, negative_prompt="blur")
+    with pytest.raises(KilnError, match="no setting stpes"):
+        kiln.generate(PROMPT, stpes=4)
 
 
 def test_precisions_and_loras_reach_the_engine(sharded, tmp_path):

@@ -52,3 +52,15 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return value
+
+
+def write_lora(path, seed=0):
+    """For the `sharded` checkpoint."""
+    import torch
+    from safetensors.torch import save_file
+
+    random = torch.Generator().manual_seed(seed)
+    down = torch.randn(1, 320, generator=random)
+    up = torch.randn(192, 1, generator=random) / 4
+    save_file({"blocks.0.mlp.fc2.lora_A.weight": down, "blocks.0.mlp.fc2.lora_B.weight": up}, path)
+    return path
