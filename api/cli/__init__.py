@@ -6,11 +6,13 @@ import io
 import sys
 from collections.abc import Sequence
 
+from ... import libraries
 from ...errors import KilnError
 from ...settings import VERSION
 
 COMMANDS = {
     "generate": "make pictures from a prompt or a file of prompts",
+    "compare": "make the same pictures with several settings, and a sheet that sets them side by side",
     "serve": "offer OpenAI-style routes without ComfyUI",
     "doctor": "check the device, libraries, kernels and models",
     "verify": "check your weights on your device against diffusers and transformers",
@@ -37,7 +39,9 @@ def build_parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:  # run as a program, and not called by one
+        libraries.own_the_process()
+        argv = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the console's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
