@@ -21,6 +21,7 @@ COMMANDS = {
     "export": "write the truncated nf4 encoder as one file",
     "info": "print how a picture was made",
     "bench": "check and time the kernels with no weights, or time whole pictures",
+    "tune": "time the kernels on this device, and keep the fastest as your own setting",
 }
 
 
