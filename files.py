@@ -41,10 +41,7 @@ def drafted(folder: Path, data: bytes) -> Iterator[Path]:
     remove_abandoned(folder)
     with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as hidden:
         draft = Path(hidden, "draft")
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        _write(draft, data, sync=True)
         yield draft
 
 
@@ -70,6 +67,15 @@ def write_new(path: Path, data: bytes) -> Path:
         return draft.replace(next(filter(claim, numbered(path))))
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes, sync: bool = False) -> None:
+    """Replaces the file. With `sync`, it also survives a power cut."""
     with atomic_write(path) as draft:
-        draft.write_bytes(data)
+        _write(draft, data, sync)
+
+
+def _write(path: Path, data: bytes, sync: bool) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())

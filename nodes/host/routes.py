@@ -1,6 +1,7 @@
 """The pack's routes on ComfyUI's server: the OpenAI-style ones, and two helpers for the canvas."""
 
 import asyncio
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,22 +23,29 @@ PREFIX = "/h3-kiln"
 CANVAS_PREFIX = "/canvas/h3-kiln"
 
 
+def _converted(body: bytes, missing: list[str]) -> str:
+    """`missing` are the node types that the canvas does not know."""
+    conversion = convert(parse_object(body, "The workflow"), folders.model_folders(), missing)
+    return json.dumps(vars(conversion))
+
+
 async def _convert(request: web.Request) -> web.Response:
     try:
-        workflow, notes = convert(parse_object(await request.read(), "The workflow"))
+        reply = await asyncio.to_thread(_converted, await request.read(), request.query.getall("missing", []))
     except KilnError as error:
         return ApiError.of(error).response()
-    return web.json_response({"workflow": workflow, "notes": notes})
+    return web.json_response(text=reply)
 
 
 def _missing(chosen: Mapping[str, str]) -> dict[str, Any]:
-    """For each loader whose model is not here: how to get it, and what is here in its place."""
+    """For each loader whose model is not here: how to get all that is missing, and what is here in its place."""
     places = folders.model_folders()
-    found = {}
-    for kind in chosen.keys() & SUBFOLDERS.keys():
-        if folders.validate_name(kind, chosen[kind]) is not True:
-            found[kind] = {"download": places.how_to_download(kind, chosen[kind]), "installed": installed(places, kind)}
-    return found
+    asked = {kind: chosen[kind] for kind in SUBFOLDERS if kind in chosen}
+    missing = {kind: name for kind, name in asked.items() if folders.validate_name(kind, name) is not True}
+    if not missing:
+        return {}
+    advice = places.download_advice(missing)
+    return {kind: {"download": advice, "installed": installed(places, kind)} for kind in missing}
 
 
 async def _missing_models(request: web.Request) -> web.Response:

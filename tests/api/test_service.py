@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -80,12 +81,11 @@ def test_idle_weights_are_freed_and_work_puts_that_off(plain, monkeypatch, empty
     monkeypatch.setenv("H3_KILN_IDLE_SECONDS", "0.2")
     before = make(plain)
     until(lambda: empty_cache.held() == 0, 30)
-    with empty_cache.lock:
-        make(plain)
-        timer = empty_cache._idle._timer
-        monkeypatch.setenv("H3_KILN_IDLE_SECONDS", "1000")
-        assert make(plain).pixels.equal(before.pixels)
-    timer.join()
+    monkeypatch.setenv("H3_KILN_IDLE_SECONDS", "1")
+    make(plain)
+    monkeypatch.setenv("H3_KILN_IDLE_SECONDS", "1000")
+    assert make(plain).pixels.equal(before.pixels)
+    time.sleep(1.2)
     assert empty_cache.held() > 0
     monkeypatch.delenv("H3_KILN_IDLE_SECONDS")
     make(plain)
