@@ -16,6 +16,7 @@ from . import (
     sampler,
     saved,
     schedule,
+    sheet,
     status,
 )
 from .host import model_management, routes
@@ -31,6 +32,7 @@ MODULES = (
     pictures,
     folder,
     saved,
+    sheet,
     status,
     core,
     builtin,

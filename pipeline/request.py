@@ -28,7 +28,6 @@ MAX_SIGMAS = 200
 MAX_TILE = 4096
 NEEDS_START_BELOW = 0.95  # a first sigma that pure noise no longer stands in for
 START, MASK = "The start", "The mask"
-MAX_TOTAL_PIXELS = 200_000_000  # of the pictures that it brings
 
 Spacing = Literal["auto", "grid", "pdmd_image", "pdmd_video"]
 # One number, or one for each picture. Flags, forms and tables give it as text.
