@@ -26,14 +26,15 @@ def main() -> None:
     model = args.folder / "full-size"
     if not model.exists():
         full_size.write(model)
-    base, started = common.memory("VmRSS"), time.perf_counter()
+    base = common.memory("VmRSS")
+    started = time.perf_counter()
     # A prompt never seen before, or the encoder would not run.
     result = make(model, f"a red circle {uuid.uuid4()}", encoder="nf4", width=128, height=128)
     seconds = time.perf_counter() - started
     print(common.hardware())
     common.table(
         ["stage", "seconds", "peak GB", "predicted GB"],
-        [(s.name, s.seconds, s.peak_bytes / 1e9, s.predicted_bytes / 1e9) for s in result.stages],
+        [(stage.name, stage.seconds, stage.peak_bytes / 1e9, stage.predicted_bytes / 1e9) for stage in result.stages],
     )
     print(f"{common.size_of(model) / 1e9:.1f} GB of files, cap {args.cap} GB, {seconds:.0f} s in all")
     print(f"Python and the libraries took {base / 1e9:.2f} GB before the first stage")

@@ -80,7 +80,7 @@ def content(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
     return tuple(tensor.shape), hashlib.sha256(tensor.contiguous().numpy().data).hexdigest()
 
 
-def cached_encoding(key: str, make: Callable[[], Tensors], source: Source = "picture") -> Tensors:
+def cached_encoding(key: str, make: Callable[[], Tensors], source: Source) -> Tensors:
     """The tensors known by that key, or else those from `make`. They are on the CPU, and must not be changed."""
     tensors = IN_MEMORY.get(key)
     if tensors is None:

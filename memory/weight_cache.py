@@ -164,31 +164,5 @@ class Cache:
                 self.settle(used, collect=True)
         return freed
 
-    # SHIMS
-    lock = contextlib.nullcontext()
-
-    def run(self, needs, device, progress, work, retry=True, later=()):  # type: ignore[no-untyped-def]
-        from . import stages
-
-        def attempt():  # type: ignore[no-untyped-def]
-            with stages.holding(needs, device, progress, later) as held:
-                return work(held.weights, *held.beside)
-
-        return stages.retry_once(attempt) if retry else attempt()
-
-    def run_while_loading(self, needs, later, device, progress, work):  # type: ignore[no-untyped-def]
-        return self.run(needs, device, progress, work, later=later)
-
-    def check(self, needs, device):  # type: ignore[no-untyped-def]
-        from . import stages
-
-        stages.check(needs, device)
-
-    def make_room(self, needs, device):  # type: ignore[no-untyped-def]
-        from . import stages
-
-        with stages.room_for_work(needs.working, device):
-            pass
-
 
 CACHE = Cache()

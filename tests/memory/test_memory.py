@@ -17,6 +17,7 @@ import psutil
 import pytest
 import torch
 from checkpoints import Recipe, build
+from install import ROOT
 from PIL import Image
 from running import CPU, PROMPT, at, encode, make
 
@@ -24,6 +25,7 @@ from h3_kiln.engine.conditioning import EncoderIdentity, Outline
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.pictures.references import Picture
 from h3_kiln.engine.progress import Progress
+from h3_kiln.engine.size import Size
 from h3_kiln.errors import KilnError, NoRoomError
 from h3_kiln.loaders.open import open_encoder, open_transformer, open_vae
 from h3_kiln.memory import budget, process_claims, stages
@@ -34,7 +36,7 @@ from h3_kiln.pipeline.encoding import Encoding, encoder_needs
 from h3_kiln.pipeline.job import Job
 from h3_kiln.pipeline.needs import check, of_decoding, of_sampling
 from h3_kiln.pipeline.request import Request
-from h3_kiln.pipeline.sampling import kernels_for
+from h3_kiln.pipeline.transformer import kernels_for
 
 GB, CUDA = 10**9, torch.device("cuda", 0)
 
@@ -81,20 +83,35 @@ def reads(cache):
     return {(part["kind"], part["model"]): part["units_read"] for part in cache.describe()}
 
 
-def test_the_released_headers_are_accepted_and_plan_within_the_targets(released, monkeypatch):
-    fake_gpu(monkeypatch, integrated=True, cuda_free=3 * GB, available=115 * GB)
+def test_the_released_headers_are_accepted(released):
     handles = open_encoder(at(released)), open_transformer(at(released)), open_vae(at(released))
     # The published totals, which confirm that these are the real shapes.
     for folder, published in (("text_encoder", 66_714_780_128), ("transformer_diffusers", 66_289_356_032)):
         assert 0 < sum(p.stat().st_size for p in (released / folder).glob("*.safetensors")) - published < 200_000
     assert handles[0].no_vision is None
-    beside = sum(unit.nbytes for handle in handles[::2] for unit in handle.component.units.values())
-    for precision, target in (("bf16", 58), ("int8", 40)):
-        job = job_for(released, precision)
-        needs = of_sampling(
-            job, KernelSet("native", "cudnn", "compiled", "torch", precision=precision, device="cuda"), CUDA
+
+
+def planned_gb(released, precision, **request):
+    """All three components resident, with working memory and the result."""
+    job = job_for(released, precision, **request)
+    kernels = KernelSet("native", "cudnn", "compiled", "torch", precision=precision, device="cuda")
+    beside = open_encoder(at(released)).component.nbytes + job.vae.component.nbytes
+    if not job.outline.references:
+        beside -= (
+            open_encoder(at(released)).component.units["vision"].nbytes + job.vae.component.units["encoder"].nbytes
         )
-        assert target - 5 < (beside + needs.whole(CUDA) + of_decoding(job, CUDA).ram) / 2**30 <= target
+    return (beside + of_sampling(job, kernels, CUDA).whole(CUDA) + of_decoding(job, CUDA).ram) / GB
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "fp8", "nvfp4"])
+def test_the_plans_are_those_that_the_docs_give_in_gb(released, monkeypatch, precision):
+    fake_gpu(monkeypatch, integrated=True, cuda_free=3 * GB, available=115 * GB)
+    (row,) = re.findall(rf"^\| {precision} \|(.*)\|$", (ROOT / "docs/memory.md").read_text(), re.MULTILINE)
+    cases = [{}, {"references": (Size(2048, 2048),)}, {"width": 4096, "height": 4096}]
+    planned = [planned_gb(released, precision, **case) for case in cases]
+    assert planned == pytest.approx([float(cell) for cell in row.split("|")], abs=0.3)
+    if precision == "bf16":
+        assert f" {planned[0]:.0f} GB" in (ROOT / "README.md").read_text()
 
 
 def test_a_gb10_is_judged_by_what_is_available_not_by_cuda(released, monkeypatch, empty_cache):
@@ -122,7 +139,7 @@ def test_a_refusal_gives_the_figures_and_something_that_does_fit(released, monke
     with pytest.raises(
         NoRoomError, match=r"needs [\d.]+ GB at the least, and 2.6 GB is available under H3_KILN"
     ) as caught:
-        check(job_for(released, references=((2048, 2048),) * 4, width=4096, height=4096), CPU)
+        check(job_for(released, references=(Size(2048, 2048),) * 4, width=4096, height=4096), CPU)
     assert empty_cache.held() == 0
     assert "Raise H3_KILN_MEMORY_GB" in str(caught.value)
     monkeypatch.setenv("H3_KILN_MEMORY_GB", "2")
@@ -131,7 +148,7 @@ def test_a_refusal_gives_the_figures_and_something_that_does_fit(released, monke
     width, height, least = re.search(r"fit with (\d+)x(\d+)(?: and min_canvas (\d+))?", str(caught.value)).groups()
     check(job_for(released, width=int(width), height=int(height), min_canvas=int(least or 2048)), CPU)
     with pytest.raises(NoRoomError, match=r"fewer references \(\d\)"):
-        check(job_for(released, references=((2048, 2048),) * 4, width=512, height=512, min_canvas=512), CPU)
+        check(job_for(released, references=(Size(2048, 2048),) * 4, width=512, height=512, min_canvas=512), CPU)
     monkeypatch.setenv("H3_KILN_MEMORY_GB", "10")
     with pytest.raises(NoRoomError, match=r"Decoding.*batch_size 3\d\b"):
         check(job_for(released, width=4096, height=4096, batch_size=64), CPU)
@@ -174,11 +191,9 @@ def test_all_stay_resident_so_a_new_prompt_or_kernels_reads_nothing(plain, shard
 
 def room_for(folder, share, kernels="fast", precision="auto"):
     """A cap between the least that sampling needs and all of it resident."""
-    job = job_for(folder, precision, width=64, height=64, min_canvas=32)
+    job = job_for(folder, precision, width=64, height=64, min_canvas=32, kernels=kernels)
     job = job.replace(conditioning=Encoding(open_encoder(at(folder)), PROMPT, [], False))
-    needs = of_sampling(
-        job, kernels_for(job.transformer, job.request, CPU, Progress()) if kernels == "fast" else None, CPU
-    )
+    needs = of_sampling(job, kernels_for(job.workload, CPU, Progress()), CPU)
     least = needs.least(CPU) + 10**6
     return int(least + share * (needs.whole(CPU) - least))
 

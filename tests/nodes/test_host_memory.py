@@ -32,6 +32,65 @@ class OtherModel:
 NODE_CLASS_MAPPINGS = {"OtherModel": OtherModel}
 """
 
+# A small machine with unified memory, as the pack reads it.
+# A model of ComfyUI's has pinned some of its RAM, as dynamic VRAM does.
+MACHINE = """
+import sys, comfy.model_management as management, comfy.model_patcher, torch
+
+cpu = torch.device("cpu")
+undo = []
+
+
+class Pinning(comfy.model_patcher.ModelPatcher):
+    pinned_bytes = 0
+    is_dynamic = lambda self: self.pinned_bytes > 0
+    loaded_ram_size = lambda self: self.pinned_bytes
+
+    def partially_unload_ram(self, nbytes, subsets=()):
+        freed = min(nbytes, self.pinned_bytes)
+        self.pinned_bytes -= freed
+        return freed
+
+
+patcher = Pinning(torch.nn.Linear(1, 1), cpu, cpu)
+patcher.model.dynamic_pins = {cpu: {"active": False, "current_prompt": False}}
+
+
+def replace(owner, name, value):
+    undo.append((owner, name, getattr(owner, name)))
+    setattr(owner, name, value)
+
+
+class Machine:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"state": ("STRING", {}), "pinned_gb": ("INT", {})}})
+
+    def run(self, state, pinned_gb):
+        left, patcher.pinned_bytes = patcher.pinned_bytes, 0
+        while undo:
+            setattr(*undo.pop())
+        if state == "on":
+            (budget,) = [module for name, module in sys.modules.items() if name.endswith(".memory.budget")]
+            management.load_models_gpu([patcher])
+            patcher.pinned_bytes = pinned_gb * 10**9
+            replace(budget, "read_memory", lambda _: budget.Readings(10**10, 9 * 10**9 - patcher.pinned_bytes))
+        if state == "gpu only":  # the meta device stands in for a GPU
+            replace(management, "intermediate_device", lambda: torch.device("meta"))
+        return {"ui": {"text": [str(left)]}}
+
+
+class Device:
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"value": ("*", {})}})
+
+    def run(self, value):
+        tensor = value["samples"] if isinstance(value, dict) else value[0][0] if isinstance(value, list) else value
+        return {"ui": {"device": [tensor.device.type]}}
+
+
+NODE_CLASS_MAPPINGS = {"Machine": Machine, "Device": Device}
+"""
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, plain, sharded):
@@ -40,8 +99,20 @@ def server(tmp_path_factory, plain, sharded):
     (base / "models/diffusers").mkdir()
     for folder in (plain, sharded):
         (base / "models/diffusers" / folder.name).symlink_to(folder)
-    with Comfy(base, ["--cache-none"], extra_nodes={"other_model.py": OTHER_MODEL}) as started:
+    flags = ["--cache-none", "--reserve-vram", "0.5", "--vram-headroom", "0.25"]
+    with Comfy(base, flags, extra_nodes={"other_model.py": OTHER_MODEL, "machine.py": MACHINE}) as started:
         yield started
+
+
+@pytest.fixture
+def machine(server):
+    """Sets the made-up machine's state, and gives the bytes that were pinned until then."""
+
+    def set_state(state, pinned_gb=0):
+        return int(server.run({"machine": node("Machine", state=state, pinned_gb=pinned_gb)}).text)
+
+    yield set_state
+    set_state("off")
 
 
 def components(server):
@@ -55,6 +126,34 @@ def components(server):
 
 def other(gb, turn=0):
     return {"other": node("OtherModel", gb=gb, turn=turn)}
+
+
+def test_the_budget_leaves_free_what_comfyuis_flags_ask_for(server, machine):
+    machine("on")
+    facts = server.get("/h3-kiln/status")
+    held = facts["resident_bytes"] + facts["encodings_bytes"]
+    assert facts["budget_bytes"] - held == 9 * 10**9 - 0.75 * 2**30
+
+
+def test_comfyuis_pinned_ram_counts_as_room_and_is_asked_for_as_far_as_needed(server, machine):
+    machine("on", pinned_gb=9)
+    assert server.run(graph(prompt="beside pinned RAM")).error is None
+    free = 9 * 10**9 - machine("off")
+    assert 0.7 * 2**30 < free < 1.5 * 2**30
+
+
+def test_outputs_are_on_comfyuis_intermediate_device(server, machine):
+    machine("gpu only")
+    wired = graph()
+    del wired["save"]
+    wired["core"] = node("H3KilnToConditioning", conditioning=["encode", 0])
+    wired["clip"] = node("H3KilnToClip", encoder=["encoder", 0])
+    wired["twin"] = node("H3KilnImageConditioning", clip=["clip", 0], prompt="a circle", width=0, height=0)
+    outputs = [(name, slot) for name in ("sampler", "core", "twin") for slot in (0, 1)]
+    result = server.run(wired | {f"{name} {slot}": node("Device", value=[name, slot]) for name, slot in outputs})
+    assert result.error is None
+    devices = {name: output["device"] for name, output in result.outputs.items() if "device" in output}
+    assert devices == {f"{name} {slot}": ["meta"] for name, slot in outputs}
 
 
 def test_ten_rounds_beside_other_models_reload_nothing_and_hold_one_copy(server):
