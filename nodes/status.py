@@ -1,5 +1,3 @@
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..pipeline.status import as_text, status
@@ -22,11 +20,11 @@ class H3KilnStatus(Node):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> float:
+    def fingerprint_inputs(cls, **_: object) -> float:
         return float("nan")  # never from ComfyUI's cache
 
     @classmethod
-    def execute(cls, after: Any = None) -> io.NodeOutput:
+    def execute(cls, after: object = None) -> io.NodeOutput:
         text = as_text(status(model_management.device()))
         return io.NodeOutput(text, ui={"text": [text]})
 

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...errors import KilnError
@@ -19,9 +19,10 @@ class Finding:
 Findings = Iterator[Finding]
 
 
-def guarded(check: Callable[[], Findings]) -> Findings:
+def guarded(check: Findings) -> Findings:
+    """The check's findings, and its failure as one more, so that the next check still runs."""
     try:
-        yield from check()
+        yield from check
     except KilnError as error:
         yield Finding(PROBLEM, str(error))
     except Exception as error:  # a broken native library can raise anything
