@@ -20,7 +20,6 @@ from ..engine.text.prompt import BLANK
 from ..errors import KilnError
 from ..loaders.component import Component
 from ..memory.stage_stats import Stage
-from ..settings import VERSION
 from . import canvases
 from .notes import notes_on
 from .request import Request
@@ -241,25 +240,6 @@ class Result:
     @property
     def seeds(self) -> list[int]:
         return self.job.request.seeds
-
-    @property
-    def provenance(self) -> list[dict[str, Any]]:
-        """For each picture, what it takes to make it again."""
-        job, model, encoder = self.job, self.job.transformer.component, self.job.outline.encoder
-        record = {"prompt": getattr(job.conditioning, "prompt", None), **job.request.settings}
-        record["soft_start"] = any(each.stop for each in getattr(job.conditioning, "segments", ()))
-        record |= {"model": model.model, "encoder": encoder.model, "vae": job.vae.component.model}
-        record |= {"precision": model.precision, "encoder_precision": encoder.precision}
-        record["loras"] = [[each.component.model, each.strength] for each in job.transformer.adapters]
-        record |= {"upscaler": job.upscaler.model} if job.upscaler and job.schedule.draft_steps else {}
-        del record["batch_size"]
-        used: dict[str, Any] = {
-            "precision": model.precision,
-            "encoder_precision": encoder.precision,
-            "canvas": job.canvas,
-        }
-        used |= {"sigmas": job.schedule.sigmas, "kernels": self.kernels}
-        return [record | {"seed": seed, "version": VERSION, "used": used} for seed in self.seeds]
 
     @property
     def warnings(self) -> list[str]:
