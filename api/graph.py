@@ -1,10 +1,6 @@
 """A request as a ComfyUI graph: to queue, and to keep in the picture that it gave."""
 
-import json
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -12,7 +8,6 @@ from ..engine.conditioning import BOTH
 from ..engine.pictures.sizes import fits_canvas
 from ..engine.size import Size
 from ..pipeline.pictures.inputs import MASK_CONTROLS, retouches
-from ..pipeline.pictures.outputs import RECORD
 from ..pipeline.request import Request
 from .models import Models
 
@@ -149,19 +144,3 @@ class _Builder:
         if self.models.upscaler and request.draft_steps:
             inputs["upscaler"] = self.add("upscaler", "H3KilnUpscalerLoader", model=self.models.upscaler)
         return self.add("schedule", "H3KilnSchedule", **inputs)
-
-
-def by_file_name(request: Request) -> Request:
-    """Pictures that are not paths are called Picture 1 and so on."""
-    named = {}
-    for name, source in request.sources.items():
-        named[name] = Path(source).name if isinstance(source, str | os.PathLike) else name
-    return request.with_sources(named)
-
-
-def texts(models: Models, request: Request, provenance: Mapping[str, Any]) -> dict[str, str]:
-    """For one picture's file: its graph, and its record with the settings as they were asked for."""
-    pictures = {"images": request.images, "start": request.start, "mask": request.mask}
-    record = {**provenance, "prompt": request.prompt, **request.settings, **pictures, **models.described()}
-    del record["batch_size"]
-    return {"prompt": json.dumps(graph(models, request)), RECORD: json.dumps(record)}

@@ -18,16 +18,10 @@ from ..pipeline.request import Request
 from .models import Models
 
 if TYPE_CHECKING:  # it imports diffusers, which is checked when the models are opened
-    from ..loaders.handles import Handles
     from ..pipeline.planning import Frame, Made, Plan
 
 FRAME_BYTES = 500 * 10**6  # of photos that a list reads ahead
 Asked = Request | tuple[Models, Request]  # with other LoRAs than the runner's own
-
-
-def _open(models: Models) -> tuple["Handles", Models]:
-    """The models' handles, and the same models by the names that a record gives."""
-    return models.open(locate), models.by_name(locate)
 
 
 class Runner:
@@ -50,8 +44,8 @@ class Runner:
             raise KilnError(f"cluster_mode is {cluster_mode!r}, but there is no cluster. Give workers or cluster too.")
         found = find_device(device)
         remove_old_encodings()
-        self.opened = functools.lru_cache(8)(_open)
-        self.handles, self.models = self.opened(models)
+        self._open = functools.lru_cache(8)(lambda chosen: chosen.open(locate))
+        self._handles = self._open(models)
         # Opening the models has checked the libraries that these import.
         from ..cluster.executor import ClusterExecutor
         from ..pipeline.executor import LocalExecutor
@@ -82,31 +76,15 @@ class Runner:
         for asked in requests:
             try:
                 if isinstance(asked, Request):
-                    yield planner.plan(self.handles, asked)
+                    yield planner.plan(self._handles, asked)
                 else:
                     models, request = asked
-                    handles, _ = self.opened(models)
-                    yield planner.plan(handles, request)
+                    yield planner.plan(self._open(models), request)
             except KilnError as error:
                 yield error.with_traceback(None)
 
-    def plan(self, requests: Iterable[Asked]) -> Iterator[Job | KilnError]:
-        from ..pipeline.planning import Planner
-
-        planner = Planner()
-        for request in requests:
-            try:
-                handles, asked = (
-                    (self.opened(request[0])[0], request[1]) if isinstance(request, tuple) else (self.handles, request)
-                )
-                yield planner(handles, asked)
-            except KilnError as error:
-                yield error
-
-    def run(self, requests: Iterable[Asked], progress: Progress) -> Iterator[Result | KilnError]:
-        return self.executor.run_each(self.plan(requests), progress)
-
     def close(self) -> None:
+        """Frees its weights, or stops its workers. A later request loads them again."""
         self.executor.close()
 
 

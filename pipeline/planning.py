@@ -199,9 +199,6 @@ class Planner:
             jobs.append(job)
         return Plan(jobs, scene.frame)
 
-    def __call__(self, models: Handles, request: Request) -> Job:
-        return self.plan(models, request).jobs[0]
-
     def _scene_of(self, request: Request) -> _Scene:
         names = "width", "height", "tile_size", "margin", "grow", "keep_unchanged"
         key = request.sources, [getattr(request, name) for name in names]

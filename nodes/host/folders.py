@@ -13,7 +13,7 @@ from comfy.cli_args import args
 
 from ...engine.size import Size
 from ...errors import KilnError
-from ...loaders.find import FOLDER_NAMES, ModelFolders, fingerprint, listing, relative_parts
+from ...loaders.find import FOLDER_NAMES, ModelFolders, fingerprint, relative_parts
 from ...pipeline.pictures.images import SUFFIXES
 
 DEFAULT_STEM = "h3-kiln"
@@ -21,7 +21,6 @@ MAX_NAME_BYTES = 220  # a file system takes 255, and a counter and an ending fol
 SEED = "%seed%"
 NO_SIZE = Size(0, 0)
 CLOCK = {"%year%": "%Y", "%month%": "%m", "%day%": "%d", "%hour%": "%H", "%minute%": "%M", "%second%": "%S"}
-SAVED_SUFFIX = ".h3kiln.safetensors"
 
 
 def model_folders() -> ModelFolders:
@@ -158,21 +157,3 @@ def input_folder(name: str) -> Path:
     if not (parts := relative_parts(name)):
         raise KilnError(f"folder is {name!r:.200}. Put the pictures in a folder inside ComfyUI's input, and name that.")
     return Path(folder_paths.get_input_directory(), *parts)
-
-
-def _saved_roots() -> list[Path]:
-    return [Path(folder_paths.get_input_directory()), Path(folder_paths.get_output_directory())]
-
-
-def conditioning_names() -> list[str]:
-    return sorted({name for root in _saved_roots() for name in listing(root, SAVED_SUFFIX)})
-
-
-def conditioning_path(name: str | None) -> Path:
-    if not isinstance(name, str) or not name:
-        raise KilnError("No conditioning is chosen. Make one with H3 Kiln Save Conditioning, then press R to refresh.")
-    parts = relative_parts(name)
-    for root in _saved_roots() if parts else ():
-        if root.joinpath(*parts).is_file():
-            return root.joinpath(*parts)
-    raise KilnError(f"The conditioning {name!r} is not in ComfyUI's input or output folder. Copy it into input.")

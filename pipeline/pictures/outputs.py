@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     import pyvips
 
 FORMATS = {"png": ".png", "jpeg": ".jpg", "webp": ".webp", "tiff": ".tif"}
-RECORD = KEY
 QUALITY = 95
 LONGEST_SIDES = {"webp": 16383, "jpeg": 65500}
 USUAL_DPI = (72, 72)  # libvips always writes one
@@ -125,28 +124,16 @@ class Delivery:
         return self.files[-1]
 
 
-def encode(
-    image: Image.Image, format: str = "png", quality: int = QUALITY, texts: Mapping[str, str] | None = None
-) -> bytes:
-    return write(Photo.of(image), format, quality, texts)
-
-
 def texts_of(source: Path | bytes) -> dict[str, str]:
     """The texts that `write` put into a file, from its header alone and at any size."""
-    name = "The picture" if isinstance(source, bytes | io.BytesIO) else str(source)
+    name = "The picture" if isinstance(source, bytes) else str(source)
     try:
-        with _opened(source) as file, quietly():
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file, quietly():
             return _texts(file)
     except Exception as error:  # Pillow's readers raise many kinds
         if isinstance(error, OSError) and error.errno:
             raise KilnError(f"{name} cannot be read ({error.strerror}). Check the path.") from error
         raise KilnError(f"{name} is not a sound PNG, JPEG, WebP or TIFF file ({error!s:.200}).") from error
-
-
-def _opened(source: Path | bytes) -> IO[bytes]:
-    if isinstance(source, io.BytesIO):
-        return source
-    return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
 
 
 def _texts(file: IO[bytes]) -> dict[str, str]:
@@ -201,14 +188,12 @@ class LabelledImage(Image.Image):
 
     @classmethod
     def of(cls, photo: Photo, info: Mapping[str, object]) -> Self:
-        if isinstance(photo, Image.Image):
-            photo = Photo.of(photo)
         if photo.colours.space == "CMYK":  # most of Pillow's formats would refuse it
             photo = photo.in_srgb()
         image = cls()
         vars(image).update(vars(_to_pillow(photo.in_eight_bits())))
         image._labels = Labels.of(photo, {})
-        image.info = dict(info.items())
+        image.info = dict(info)
         if photo.colours.profile:
             image.info["icc_profile"] = photo.colours.profile
         if image._labels.metadata.dpi:

@@ -132,6 +132,13 @@ def test_a_new_picture_is_tagged_srgb_and_marked_as_machine_made(format, tmp_pat
             assert outputs.is_whole(path) == (kept == len(whole))
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 3), (65, 7, 4), (130, 3, 1), (128, 9, 2)])
+@pytest.mark.parametrize("format", ["png", "tiff"])
+def test_any_shape_is_written_exactly(shape, format):
+    pixels = (deep_pixels(shape[1], shape[0], shape[2]) >> 8).astype(np.uint8)
+    assert np.array_equal(np.atleast_3d(opened(outputs.write(Photo.of(pixels), format))), pixels)
+
+
 def test_galleries_find_the_settings():
     assert opened(outputs.write(Photo.of(noise()), texts=TEXTS)).info["parameters"] == (
         'a café, 猫\nSteps: 6, Sampler: Euler, CFG scale: 1, Seed: 7, Size: 96x64, Model: "a:b", Version: H3 Kiln 1'
