@@ -22,7 +22,6 @@ class W4A4(Int8):
     format = "w4a4"
     stored_as = "convrot_w4a4"
     bits = 4
-    per_byte = 2
     weight_dtypes = (torch.int8, torch.uint8)
 
     @classmethod

@@ -56,10 +56,6 @@ class W4A8(Int8):
     planes: ClassVar[tuple[int, ...]] = (4,)  # a row holds this many low bits of every code, then the next ones
     weight_dtypes = (torch.uint8, torch.int8)
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.weight.shape[0], self.weight.shape[1] * 8 // self.bits
-
     @classmethod
     def storage(cls, rows: int, columns: int) -> Storage:
         storage: Storage = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from comfy_kitchen.backends.eager import convrot_w4a4, w4a8_int8
-from kernel_tools import CPU, ERRORS, peak_bytes, project, quantised, use_portable_matmuls
+from kernel_tools import CPU, ERRORS, peak_bytes, project, quantised, use_decoded_nvfp4_matmul, use_portable_matmuls
 
 from h3_kiln.engine.formats import FORMATS, matrix_bytes, matrix_from
 from h3_kiln.engine.formats.base import FP8, decoding_bytes, scratch_bytes
@@ -48,13 +48,7 @@ def test_error_with_activations_quantised_too(precision, matmul):
 
 
 def test_nvfp4_hands_kitchen_the_right_operands(monkeypatch):
-    """A CPU has no 4-bit matmul, so kitchen's own decoder stands in for that one instruction."""
-
-    def matmul(a, b, scale_a, scale_b, blocks_a, blocks_b):
-        decode = comfy_kitchen.dequantize_nvfp4
-        return (decode(a, scale_a, blocks_a, torch.float32) @ decode(b, scale_b, blocks_b, torch.float32).T).bfloat16()
-
-    monkeypatch.setattr(comfy_kitchen, "scaled_mm_nvfp4", matmul)
+    use_decoded_nvfp4_matmul(monkeypatch)
     make = RandomTensors(CPU)
     x, weight = make.normal(37, 1024, std=300), make.normal(160, 1024)
     found = project(KernelSet(matmul="kitchen", precision="nvfp4"), x, quantised(weight, "nvfp4"))
