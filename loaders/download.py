@@ -1,5 +1,6 @@
 """Fetching the weights from the Hugging Face Hub. Only `h3-kiln download` comes here."""
 
+import glob
 import hashlib
 import json
 import re
@@ -245,6 +246,8 @@ def _transfer(plan: Plan, item: Item) -> None:
             item.partial.unlink()
             raise KilnError(f"{item.name} arrived with a wrong checksum and was discarded. Run the command again.")
         item.partial.replace(item.stored_at)
+    for outdated in item.path.parent.glob(f"{glob.escape(item.path.name)}.????????{partial.SUFFIX}"):
+        outdated.unlink()  # the start of another version of this file
 
 
 def _is_intact(item: Item, path: Path) -> bool:

@@ -174,6 +174,7 @@ def test_a_part_that_cannot_be_carried_on_never_spoils_the_file(run, hub, tmp_pa
         next(tmp_path.glob("vae/*.incomplete")).write_bytes(bytes(100))
         assert "wrong checksum and was discarded" in run(*words)[1]
     assert run(*words)[0] == 0 and (tmp_path / name).read_bytes() == hub.repositories[download.COMFY_ORG][name]
+    assert list((tmp_path / "vae").iterdir()) == [tmp_path / name]
 
 
 def test_two_commands_do_not_write_one_file(run, hub, tmp_path):
