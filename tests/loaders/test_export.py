@@ -2,20 +2,36 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 from api_tools import command
 from bitsandbytes.functional import QuantState, dequantize_4bit
 from oracle import distance
-from running import CPU, encode
+from running import CPU, at, encode
 from safetensors.torch import load_file
 
+from h3_kiln.loaders.open import open_encoder
 from h3_kiln.loaders.single_file import export
+
+# Written by 0.2.0's `h3-kiln export` from a random encoder of width 16, with the embeddings that 0.2.0 got from it.
+FROZEN = Path(__file__).parents[1] / "frozen/export-0.2"
 
 
 def embeddings(path, encoder="auto"):
     return encode(path, encoder=encoder).segments[0].embeddings
+
+
+def test_a_released_export_opens_whole_and_is_written_again_as_it_was(tmp_path):
+    released, expected = FROZEN / "encoder.safetensors", load_file(FROZEN / "embeddings.safetensors")["embeddings"]
+    assert open_encoder(at(released)).component.precision == "nf4"
+    # bitsandbytes has other kernels for other CPUs.
+    assert distance(embeddings(released), expected) < 0.1 < 0.5 < distance(embeddings(released).flip(0), expected)
+
+    assert command("export", tmp_path / "again.safetensors", "--encoder", released) == 0
+    again, before = load_file(tmp_path / "again.safetensors"), load_file(released)
+    assert again.keys() == before.keys() and all(torch.equal(again[name], before[name]) for name in before)
 
 
 def test_export_writes_the_packs_nf4_encoder_as_one_file(files, capsys):
