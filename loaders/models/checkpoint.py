@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from ...engine.sampling.schedule import Grid
+from ...engine.sampling.schedule import RELEASED_SIGMAS, Grid
 from ...errors import KilnError
 from ..find import CLASSES, CONFIG, INDEX, OFFICIAL, SUBFOLDERS, Location, is_own_folder
 from ..safetensors.header import AGAIN, SUPPORTED, Catalogue, File, read_header, read_json
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 _PIPELINE = "MiniMaxH3ImageModularPipeline"
+_USE_PUBLISHED = "Use the official checkpoint or Comfy-Org's files."
 _USE_OURS = f"H3 Kiln runs MiniMax-H3-Image: choose {OFFICIAL}, or a checkpoint in its layout."
 _OTHERS = {
     "MiniMaxH3ModularPipeline": "the MiniMax-H3 video model",
@@ -135,10 +136,15 @@ class Checkpoint:
 def check_heads(grid: Grid, heads: int, where: Path) -> None:
     """Each step of the checkpoint's own schedule needs an output head."""
     if grid.steps > heads:
-        raise KilnError(
-            f"{where} has a schedule of {grid.steps} steps, but output heads for {heads}. Use the official checkpoint "
-            "or Comfy-Org's files."
-        )
+        raise KilnError(f"{where} has a schedule of {grid.steps} steps, but output heads for {heads}. {_USE_PUBLISHED}")
+
+
+def released_grid(heads: int, where: Path) -> Grid:
+    """For a transformer that states no sigmas. Other than six heads would belong to another schedule."""
+    grid = Grid.of(RELEASED_SIGMAS)
+    if heads != grid.steps:
+        raise KilnError(f"{where} has output heads for {heads} steps, and does not give their sigmas. {_USE_PUBLISHED}")
+    return grid
 
 
 def shapes_of(module: torch.nn.Module, prefix: str = "") -> dict[str, tuple[int, ...]]:
@@ -148,9 +154,7 @@ def shapes_of(module: torch.nn.Module, prefix: str = "") -> dict[str, tuple[int,
 
 def check_tensors(found: Catalogue, expected: Mapping[str, tuple[int, ...]], where: Path) -> None:
     """Nothing missing, nothing left over, and every shape as the config says."""
-    mend = (
-        "Its bytes are all there, so it is another model or layout. Use the official checkpoint or Comfy-Org's files."
-    )
+    mend = f"Its bytes are all there, so it is another model or layout. {_USE_PUBLISHED}"
     for name, entry in found.items():
         if name in expected and entry.dtype not in _FLOATS:
             stored = str(entry.dtype).removeprefix("torch.")

@@ -16,7 +16,7 @@ from ..handles import TransformerHandle
 from ..safetensors.header import Catalogue, concat
 from .adaln import TIME_LAYERS, Projection, TimeEmbedding, stock_embedder
 from .blocks import StemNames, block_unit, leaves, linear_in, stem_unit
-from .checkpoint import Checkpoint, blaming, check_heads, check_tensors, shapes_of
+from .checkpoint import Checkpoint, blaming, check_heads, check_tensors, released_grid, shapes_of
 
 _STEM = StemNames("proj_in", "context_embedder", "token_refiner.final_norm", "norm_out.norm", "pdd_proj_out")
 
@@ -34,8 +34,9 @@ def open_folder(location: Location, precision: str) -> TransformerHandle:
     values = {field.name: skeleton.config[field.name] for field in dataclasses.fields(TransformerConfig)}
     values["patch_size"] = tuple(values["patch_size"])
     config = TransformerConfig(**values)
-    grid = _grid(checkpoint)
-    check_heads(grid, skeleton.config.num_pdd_heads, checkpoint.root)
+    heads = skeleton.config.num_pdd_heads
+    grid = released_grid(heads, checkpoint.folder) if checkpoint.bare else _grid(checkpoint)
+    check_heads(grid, heads, checkpoint.root)
 
     layers = range(config.num_layers)
     time_embedding = TimeEmbedding(
@@ -96,9 +97,7 @@ def _block_entries(tensors: Catalogue, owner: str) -> Catalogue:
 
 
 def _grid(checkpoint: Checkpoint) -> Grid:
-    """The sigmas of the checkpoint's index, as its scheduler rounds them. A bare folder has the released ones."""
-    if checkpoint.bare:
-        return Grid.of(RELEASED_SIGMAS)
+    """The sigmas of the checkpoint's index, as its scheduler rounds them."""
     path = checkpoint.subfolder("scheduler", "scheduler") / "scheduler_config.json"
     config = checkpoint.json(path)
     if config.get("stochastic_sampling"):

@@ -14,7 +14,18 @@ import torch
 from ...engine.formats import Marker
 from ...engine.formats.gguf import TYPES
 from ...errors import KilnError
-from ..safetensors.header import AGAIN, MAX_SIDES, Catalogue, Entry, File, Header, Piece, check_count, is_shape
+from ..safetensors.header import (
+    AGAIN,
+    MAX_SIDES,
+    Catalogue,
+    Entry,
+    File,
+    Header,
+    Piece,
+    check_count,
+    is_shape,
+    start_of,
+)
 from .layers import decoding_entry
 
 MAGIC = b"GGUF"
@@ -120,8 +131,14 @@ class _Listed:
         return cls(name, sides[::-1], kind=cursor.number("I"), offset=cursor.number("Q"))
 
 
+def is_gguf(file: File) -> bool:
+    return start_of(file, len(MAGIC)) == MAGIC
+
+
 def read_gguf(file: File) -> Header:
     """The file's tensors, with a marker for each quantised matrix. Its metadata holds the fields that are no lists."""
+    if not is_gguf(file):
+        raise KilnError(f"{file.path} is not a GGUF file. {AGAIN}")
     try:
         with file.path.open("rb") as stream:
             cursor = _Cursor(stream, file.size)

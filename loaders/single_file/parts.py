@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ...errors import KilnError
 from ..find import MINIATURE, SUBFOLDERS, Location, ModelFolders, is_bare
-from ..safetensors.header import File, Header, read_header, start_of
+from ..safetensors.header import File, Header, read_header
 from . import gguf, llama_cpp
 from .identify import PREFIXES, what_is
 
@@ -25,7 +25,7 @@ _WANTED = {
 def header_at(path: Path) -> Header:
     """The header of a GGUF or safetensors file, whichever its contents are."""
     file = File.at(path)
-    if start_of(file, len(gguf.MAGIC)) == gguf.MAGIC:
+    if gguf.is_gguf(file):
         return gguf.read_gguf(file)
     header = read_header(path)
     if "_quantization_metadata" not in header.metadata:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from ...engine.layout import MODALITIES
-from ...engine.sampling.schedule import RELEASED_SIGMAS, Grid
+from ...engine.sampling.schedule import Grid
 from ...engine.weights import Linear, Tensors, TransformerConfig
 from ...errors import KilnError
 from ..component import Component, Tick, Unit
@@ -18,7 +18,7 @@ from ..find import Location
 from ..handles import TransformerHandle
 from ..models.adaln import TIME_LAYERS, Projection, TimeEmbedding, stock_embedder, table_embedder
 from ..models.blocks import StemNames, block_unit, leaves, linear_in, stem_unit
-from ..models.checkpoint import blaming, check_heads
+from ..models.checkpoint import blaming, check_heads, released_grid
 from ..models.transformer import transformer_handle
 from ..safetensors.header import AGAIN, Header
 from ..safetensors.reader import read_one
@@ -43,8 +43,7 @@ def open_file(location: Location, precision: str) -> TransformerHandle:
         layers = Layers.of(header, _rename, _QUANTISABLE)
         config = _config(layers)
         heads = layers.shape(f"{HEADS}.weight")[0] // (_PATCH * config.in_channels)
-        grid = _grid(header)
-        check_heads(grid, heads, location.path)
+        grid = _grid(header, heads)
         layers.check(_shapes(config, heads) | _adaln_shapes(config, layers))
         precision = layers.precision(precision, "bf16")
 
@@ -99,10 +98,15 @@ def _rope_theta(layers: Layers, count: int) -> float:
     raise KilnError(f"{layers.path} is damaged: rope.inv_freq does not hold rotary frequencies. {AGAIN}")
 
 
-def _grid(header: Header) -> Grid:
+def _grid(header: Header, heads: int) -> Grid:
     """The file's own sigmas. Requantising tools often drop the metadata, and then they are the released ones."""
     config = json.loads(header.metadata.get("config", "{}"))
-    return Grid.of(config.get("transformer", {}).get("pdd_sigmas", RELEASED_SIGMAS))
+    stated = config.get("transformer", {}).get("pdd_sigmas")
+    if stated is None:
+        return released_grid(heads, header.file.path)
+    grid = Grid.of(stated)
+    check_heads(grid, heads, header.file.path)
+    return grid
 
 
 def _biased(layer: str, rows: int, columns: int) -> Shapes:
