@@ -148,9 +148,6 @@ class ModelFolders:
         """What to do about an empty list of LoRAs or upscalers."""
         return f"Put {_ADD_ON_NAMES[kind]} in {self._folder_for(kind)}. In ComfyUI, press R to refresh the list."
 
-    def how_to_download(self, kind: str, name: str) -> str:
-        return self.download_advice({kind: name})
-
     def download_advice(self, missing: Mapping[str, str]) -> str:
         """How to get the loaders' missing models, given by kind: one command for all that the pack can fetch."""
         lines = []

@@ -1,5 +1,0 @@
-"""Moved to parts.py."""
-
-from .parts import header_of
-
-__all__ = ["header_of"]
