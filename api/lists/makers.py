@@ -95,7 +95,9 @@ class LocalMaker:
                 yield outcome if isinstance(outcome, KilnError) else self._picture(task, outcome)
 
     def _picture(self, task: Task, made: "Made") -> Picture:
-        models, output, warnings = self.models(task.models), self._output, list(made.warnings)
+        models = self.models(task.models)
+        output = self._output
+        warnings = list(made.warnings)
         notes = _notes(task, output, models.loras)
         write = Writer(
             models.by_name(locate), task.request, task.identities, output.format, output.quality, warnings.append, notes
