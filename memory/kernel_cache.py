@@ -19,7 +19,6 @@ from ..engine.progress import Progress, log
 from ..engine.weights import TransformerConfig
 from ..errors import KilnError, NoRoomAtAllError, SettingError
 from . import budget, compiled_cache, kernel_settings, stages
-from .kernel_settings import device_name, versions  # noqa: F401
 
 STAGE = "checking kernels"
 SETTING = "H3_KILN_KERNELS"
@@ -135,6 +134,8 @@ class Checker:
         precision = self._target.precision
         candidate = kernels.using(slot, name)
         if slot == "matmul" and name not in (*FORMATS[precision].matmuls, PLAIN[slot]):
+            if self._target.transformer is None:  # it is meant for the transformer, whose format may be another
+                return self._first_fit(slot, None, kernels)
             fault: str | None = f"there is none for {precision}"
         else:
             fault = self._check(slot, candidate)

@@ -257,6 +257,7 @@ def test_a_wrong_setting_lists_the_right_ones(monkeypatch, text):
 def test_a_matmul_that_the_precision_lacks_is_refused():
     with pytest.raises(KilnError, match="none for nvfp4"):
         restart(precision="nvfp4", forced={"matmul": "torch"})
+    assert restart(None, "nvfp4", forced={"matmul": "torch"}).matmul == "decoded"  # as for an encoder
 
 
 @pytest.mark.parametrize(("name", "words"), [("int8", "comfy-kitchen"), ("sage", "sageattention")])
