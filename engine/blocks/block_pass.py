@@ -1,7 +1,7 @@
 """One block over one sequence, with the pointwise work in kernels of its own between the matmuls."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +10,10 @@ from ..adapters import Base, Branch, LowRank, joined
 from ..formats.base import Scaled
 from ..kernels.kernel_set import KernelSet
 from ..kernels.pointwise import Heads, Span
+from ..kernels.weighted_attention import Attend
 from ..weights import Block, TransformerConfig
 
 Tensor = torch.Tensor
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from q, k and v to the result, each [rows, heads, dim]
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from ..adapters import LowRank, joined
-from ..formats import Quantised
-from ..formats.base import FP8, Scaled
-from ..kernels import matmuls, triton_linear
+from ..formats import Int8, Quantised
+from ..formats.base import FP8, Scaled, rotate
+from ..kernels import triton_linear
 from ..kernels.kernel_set import KernelSet
 from ..kernels.pointwise import Heads, Span
-from ..kernels.tilings import DEFAULT_TILING, TILINGS
+from ..kernels.tilings import TILINGS
 from ..kernels.triton_linear import Epilogue, GatedAdd, NormAndRotary, SwiGlu
 from ..weights import Block, Matrix
 from .block_pass import BlockPass, Chunk
@@ -20,9 +20,14 @@ GATE = 2  # its place in a modulation, after the shift and the scale
 
 
 def _runs_in_triton(kernels: KernelSet, matrix: Matrix) -> bool:
-    """Only the model's own precision has been checked on the device."""
-    checked = matrix.format == kernels.precision and kernels.route(matrix) != "decoded"
-    return checked and matrix.format in ("bf16", "fp8", "int8")
+    """Only the usual form of the model's own precision has been checked on the device."""
+    if matrix.format != kernels.precision or kernels.route(matrix) == "decoded":
+        return False
+    if isinstance(matrix, Int8):
+        return matrix.format == "int8" and matrix.is_rotated_as_usual
+    if isinstance(matrix, Quantised):
+        return matrix.format == "fp8" and matrix.takes_plain_input
+    return True
 
 
 class EpiloguePass(BlockPass):
@@ -36,10 +41,29 @@ class EpiloguePass(BlockPass):
         return all(isinstance(branch, LowRank) for own in block.branches.values() for branch in own)
 
     def wants(self, name: str) -> str | None:
-        matrix = getattr(self.block, name)
-        if isinstance(matrix, Quantised) and matrix.takes_plain_input:
-            return matrix.format
-        return None
+        return "fp8" if self.kernels.precision == "fp8" else None
+
+    def normed(self, x: Tensor, span: Span) -> Scaled:
+        return self._modulated(x, self.block.norm1, self.attention_modulation, span)
+
+    def _modulated(self, x: Tensor, norm: Tensor, modulation: Tensor, span: Span) -> Scaled:
+        """A layer's input, in the model's precision."""
+        eps = self.config.norm_eps
+        if self.kernels.precision == "int8":
+            from ..kernels import triton_quantise
+
+            return triton_quantise.modulate(x, norm, modulation, span.kinds, eps)
+        return self.ops.modulate(x, norm, modulation, span, eps, self.wants("qkv"))
+
+    def _quantised(self, x: Scaled) -> Scaled:
+        """x in the model's precision, unless it is so already."""
+        if x.rows is not None or self.kernels.precision == "bf16":
+            return x
+        if self.kernels.precision == "int8":
+            from ..kernels import triton_quantise
+
+            return triton_quantise.quantise(x.values)
+        return self.ops.quantise(x.values, "fp8")
 
     def heads(self, x: Tensor, chunks: Sequence[Chunk]) -> Heads:
         qkv = self._empty_qkv(x, len(x))
@@ -67,8 +91,7 @@ class EpiloguePass(BlockPass):
 
     def add_out(self, x: Tensor, attended: Tensor, span: Span) -> Scaled:
         self._linear(Scaled(attended), "out", x, GatedAdd(self.attention_modulation[:, GATE], span.kinds))
-        eps = self.config.norm_eps
-        return self.ops.modulate(x, self.block.norm2, self.feed_forward_modulation, span, eps, self.wants("up"))
+        return self._modulated(x, self.block.norm2, self.feed_forward_modulation, span)
 
     def up(self, y: Scaled) -> Scaled:
         out = y.values.new_empty(len(y.values), self.config.ffn_dim, dtype=torch.bfloat16)
@@ -84,14 +107,11 @@ class EpiloguePass(BlockPass):
     def _linear(self, x: Scaled, name: str, out: Tensor, epilogue: Epilogue) -> None:
         matrix = getattr(self.block, name)
         weight = matrix.weight.view(FP8) if matrix.format == "fp8" else matrix.weight
-        lora_input = x
-        scales = None
-        if isinstance(matrix, Quantised):
-            scales = matrix.column_scales()
-            if x.rows is None:
-                x = self.ops.quantise(matmuls.rotated(x.values, matrix, torch.bfloat16), matrix.format)
-            if matrix.takes_plain_input:
-                lora_input = x  # half the bytes to read
-        lora = joined(self.branches(name))
-        half = None if lora is None else triton_linear.half_lora(lora_input, lora.down, lora.up)
-        triton_linear.linear(x, weight, out, TILINGS[DEFAULT_TILING], epilogue, scales, half)
+        scales = matrix.column_scales() if isinstance(matrix, Quantised) else None
+        x = self._quantised(x)
+        half = None
+        if lora := joined(self.branches(name)):
+            # It reads the quantised x too, which is half the bytes, and so is turned as x has been.
+            down = rotate(lora.down, matrix.group) if isinstance(matrix, Quantised) else lora.down
+            half = triton_linear.half_lora(x, down, lora.up)
+        triton_linear.linear(x, weight, out, TILINGS[self.kernels.tiling], epilogue, scales, half)

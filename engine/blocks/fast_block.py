@@ -6,11 +6,13 @@ from dataclasses import replace
 import torch
 
 from ..adapters import HADAMARD_RANK, RANK_MULTIPLE
+from ..kernels import weighted_attention
 from ..kernels.kernel_set import KernelSet
 from ..kernels.pointwise import Span
+from ..kernels.weighted_attention import Attend
 from ..layout import Layout
 from ..weights import Block, TransformerConfig
-from .block_pass import Attend, BlockPass, Chunk
+from .block_pass import BlockPass, Chunk
 from .epilogue_pass import GATE, EpiloguePass
 from .nvfp4_pass import Nvfp4Block, Nvfp4Pass
 
@@ -79,15 +81,16 @@ class FastBlocks:
         first = self._target_start if last else 0
 
         def attend_from_first(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            emphasis = self.layout.emphasis
             if attend is None and self.kernels.attention != "sol":
-                return self.kernels.attend(q[first:], k, v)
+                return weighted_attention.attend(self.kernels, emphasis, q[first:], k, v)
             # A replacement and sparse attention both go by a row's place in the whole sequence.
-            return (attend or self.kernels.attend)(q, k, v)[first:].to(q.dtype)
+            return weighted_attention.attend(self.kernels, emphasis, q, k, v, attend)[first:].to(q.dtype)
 
         return stages.run(x, chunks, self._target if last else chunks, attend_from_first)
 
     def own_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The attention that `attend` replaces."""
+        """The attention that `attend` replaces. Prompt weights are applied around either."""
         return self.kernels.attend(q, k, v)
 
 

@@ -31,7 +31,7 @@ class Nvfp4Block(Block):
     """A block with its second set of weights, and the kernels that run those."""
 
     nvfp4: Nvfp4Matrices
-    nvfp4_kernels: KernelSet
+    nvfp4_kernels: KernelSet  # with the same pointwise kernels as the usual ones, whose rotary tables they share
 
     @classmethod
     def of(cls, block: Block, matrices: Nvfp4Matrices, kernels: KernelSet) -> "Nvfp4Block":
@@ -45,9 +45,7 @@ class Nvfp4Pass(BlockPass):
     def __init__(self, usual: BlockPass, block: Nvfp4Block, modulation: Tensor, text_rows: int) -> None:
         small = block.nvfp4
         mixed = dataclasses.replace(block, qkv=small.qkv, out=small.out, up=small.up, gate_first=True)
-        # The chunks' rotary tables are made for the usual pointwise kernels.
-        kernels = block.nvfp4_kernels.using("pointwise", usual.kernels.pointwise)
-        super().__init__(usual.config, kernels, mixed, modulation)
+        super().__init__(usual.config, block.nvfp4_kernels, mixed, modulation)
         self.usual = usual
         self.text_rows = text_rows
 

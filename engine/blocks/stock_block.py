@@ -14,10 +14,13 @@ from diffusers.models.transformers.transformer_minimax_h3_image import (
 )
 
 from ..adapters import Base, cast_linear
+from ..emphasis import Emphasis
+from ..kernels import weighted_attention
+from ..kernels.kernel_set import KernelSet
+from ..kernels.weighted_attention import Attend
 from ..layout import Layout
 from ..modules import Call
 from ..weights import Block, Matrix, TransformerConfig
-from .block_pass import Attend
 
 Tensor = torch.Tensor
 # Whatever backend another node pack chose for diffusers, the reference is torch's own attention.
@@ -41,11 +44,16 @@ class StockBlocks:
         module = self._module(MiniMaxH3ImageTransformerBlock, block, time_embed_dim=1)
         module.adaln_proj = Call(lambda _: modulation.unbind(1))
         if attend is not None:
-            module.attn.set_processor(_Processor(attend))
+            weighted = functools.partial(
+                weighted_attention.attend, KernelSet(), self.layout.emphasis, replacement=attend
+            )
+            module.attn.set_processor(_Processor(weighted))
+        elif self.layout.emphasis is not None:
+            module.attn.set_processor(_Processor(functools.partial(_masked_attention, self.layout.emphasis)))
         return module(x[None], None, self.layout.kinds, (self.layout.cos, self.layout.sin))[0]
 
     def own_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """The attention that `attend` replaces."""
+        """The attention that `attend` replaces. Prompt weights are applied around either."""
         return dispatch_attention_fn(q[None], k[None], v[None], backend=BACKEND)[0]
 
     def _module(self, kind: type, block: Block, **extra: int) -> torch.nn.Module:
@@ -80,6 +88,13 @@ class _Processor:
         v = layer.to_v(x).unflatten(-1, heads)
         attended = self.attend(q[0], k[0], v[0]).to(x.dtype)
         return layer.to_out[0](attended.flatten(1)[None])
+
+
+def _masked_attention(emphasis: Emphasis, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Prompt weights in the plainest way, with a mask on diffusers' own attention."""
+    weighted_attention.scale_values(emphasis, v)
+    mask = weighted_attention.key_bias(emphasis, len(k)).to(q.dtype).view(1, 1, 1, -1)
+    return dispatch_attention_fn(q[None], k[None], v[None], attn_mask=mask, backend=BACKEND)[0]
 
 
 def _add_branches(y: Tensor, x: Tensor, block: Block, part: str) -> Tensor:

@@ -1,23 +1,19 @@
 """The fast block on each of its paths, against diffusers' block."""
 
-import functools
-import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from kernel_tools import CPU, PARTS, TINY, Scene, peak_bytes, use_portable_matmuls
-from torch._dynamo.testing import CompileCounterWithBackend
+from kernel_tools import BLOCK_BOUNDS, CPU, PARTS, TINY, Scene, peak_bytes, use_portable_matmuls
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from h3_kiln.engine.blocks import fast_block
 from h3_kiln.engine.blocks.fast_block import FastBlocks
 from h3_kiln.engine.blocks.stock_block import StockBlocks
-from h3_kiln.engine.kernels import attention, compiler
+from h3_kiln.engine.kernels import attention
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
-from h3_kiln.engine.kernels.trial import TOLERANCE
 from h3_kiln.engine.weights import Dense
 from h3_kiln.memory.block_estimates import working_bytes
 
@@ -37,11 +33,11 @@ def name(kernels):
 
 
 def limit(kernels):
-    return TOLERANCE[kernels.describe()["activations"]]
+    return BLOCK_BOUNDS[kernels.describe()["activations"]]
 
 
-def fast(scene, kernels, **options):
-    return FastBlocks(scene.config, scene.layout, kernels, **options)
+def fast(scene, kernels):
+    return FastBlocks(scene.config, scene.layout, kernels)
 
 
 @pytest.fixture(autouse=True)
@@ -66,16 +62,16 @@ def test_every_path_gives_diffusers_result(kernels, chunk, adapted, monkeypatch)
     assert relative_error(last[first:], expected[first:]) < limit(kernels)
     assert torch.equal(last[:first], scene.x[:first])
     refined = StockBlocks(TINY, scene.layout).refine(scene.x, scene.block)
-    assert relative_error(runner.refine(scene.x.clone(), scene.block), refined) < TOLERANCE["bf16"]
+    assert relative_error(runner.refine(scene.x.clone(), scene.block), refined) < BLOCK_BOUNDS["bf16"]
 
 
 def test_that_comparison_can_fail():
     scene = Scene()
     expected, layout, block = scene.expected(), scene.layout, scene.block
     for wrong in (replace(layout, sin=-layout.sin), replace(layout, runs=((0, layout.rows, 0),))):
-        assert relative_error(scene.run(FastBlocks(TINY, wrong, KernelSet())), expected) > TOLERANCE["fp8"]
+        assert relative_error(scene.run(FastBlocks(TINY, wrong, KernelSet())), expected) > BLOCK_BOUNDS["fp8"]
     for scene.block in (replace(block, gate_first=True), replace(block, norm_k=block.norm_q)):
-        assert relative_error(scene.run(fast(scene, KernelSet())), expected) > 2 * TOLERANCE["bf16"]
+        assert relative_error(scene.run(fast(scene, KernelSet())), expected) > 2 * BLOCK_BOUNDS["bf16"]
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -83,8 +79,8 @@ def test_that_comparison_can_fail():
 def test_a_lora_reaches_its_own_part(part, precision):
     scene = Scene(precision, adapted=[part])
     found = scene.run(fast(scene, KernelSet(precision=precision)))
-    assert relative_error(found, scene.expected()) < TOLERANCE["bf16"]
-    assert relative_error(found, Scene(precision).expected()) > 3 * TOLERANCE["bf16"]
+    assert relative_error(found, scene.expected()) < BLOCK_BOUNDS["bf16"]
+    assert relative_error(found, Scene(precision).expected()) > 3 * BLOCK_BOUNDS["bf16"]
 
 
 @pytest.mark.parametrize("kernels", PATHS[:3], ids=name)
@@ -122,7 +118,7 @@ def test_a_given_attention_sees_every_row_even_in_the_last_block():
         return FastBlocks(TINY, layout, kernels)(scene.x.clone(), scene.block, scene.modulation, True, attend)
 
     first, rows = scene.layout.target_start, scene.layout.rows
-    assert relative_error(last_block(scene.layout)[first:], scene.expected()[first:]) < TOLERANCE["bf16"]
+    assert relative_error(last_block(scene.layout)[first:], scene.expected()[first:]) < BLOCK_BOUNDS["bf16"]
     # A worker's slice may hold none of the picture, and must still take part in the exchange.
     assert torch.equal(last_block(replace(scene.layout, target_start=rows + 7)), scene.x)
     assert seen == [(rows, rows, rows)] * 2
@@ -191,25 +187,3 @@ def test_gpu_paths_never_wait_for_the_device(kernels):
     with HostTensors():
         found = scene.run(runner, last=True)
     assert (found.shape, found.dtype) == (scene.x.shape, torch.bfloat16)
-
-
-@pytest.mark.parametrize("kernels", [KernelSet(), KernelSet(matmul="torch", precision="int8"), PATHS[-1]], ids=name)
-def test_compiled_graphs_serve_every_length(kernels, monkeypatch):
-    """The graphs are traced as on a GPU. Only bf16's go on through the C++ compiler, which is slow."""
-    build = kernels.precision == "bf16" and shutil.which("g++")
-    counter, real = CompileCounterWithBackend("inductor" if build else "aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options, **rest: real(function, backend=counter, **rest))
-    monkeypatch.setattr(compiler, "compiled", functools.cache(compiler.compiled.__wrapped__))
-    kernels, counts = replace(kernels, pointwise="compiled"), []
-    for seed, (side, text, chunk) in enumerate([(4, 5, 5120), (3, 17, 5120), (6, 2, 16)]):
-        monkeypatch.setattr(fast_block, "CHUNK_ROWS", chunk)
-        scene = Scene(kernels.precision, side=side, text=text, seed=seed)
-        first = scene.layout.target_start * bool(seed)
-        found = scene.run(fast(scene, kernels), last=bool(seed))
-        assert relative_error(found[first:], scene.expected()[first:]) < limit(kernels)
-        counts.append(counter.frame_count)
-    assert 4 <= counts[0] == counts[-1]
-    if not build:
-        scene = Scene(kernels.precision, adapted=["k", "gate", "down"], side=4)
-        assert relative_error(scene.run(fast(scene, kernels)), scene.expected()) < limit(kernels)
-    torch._dynamo.reset()

@@ -6,7 +6,7 @@ import interpreted
 import pytest
 import torch
 from apart import Apart
-from kernel_tools import PARTS, Scene
+from kernel_tools import BLOCK_BOUNDS, PARTS, Scene
 
 from h3_kiln.engine.adapters import LowRank
 from h3_kiln.engine.blocks.fast_block import FastBlocks
@@ -17,7 +17,7 @@ from h3_kiln.engine.kernels.tilings import TILINGS
 pytest.importorskip("triton")
 import triton_builds
 
-BOUNDS = {"bf16": 0.03, "int8": 0.05, "fp8": 0.12}
+PRECISIONS = ("bf16", "int8", "fp8")
 SHARED_BYTES = 101_376  # the most that a block of threads may have on sm_121
 
 
@@ -27,15 +27,21 @@ def apart():
         yield process
 
 
-@pytest.mark.parametrize("precision", BOUNDS)
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("adapted", "side", "chunk", "last", "launches"),
     [((), 12, 5120, False, 4), (PARTS, 4, 5120, False, 8), (("k", "gate"), 5, 20, True, 12)],
 )
 def test_each_epilogue_gives_diffusers_block(apart, precision, adapted, side, chunk, last, launches):
     error, count = apart(interpreted.block_error, precision, adapted, side, chunk, last)
-    assert error < BOUNDS[precision]
+    assert error < BLOCK_BOUNDS[precision]
     assert count == launches
+
+
+@pytest.mark.parametrize("tiling", list(TILINGS)[1:])
+def test_the_other_tilings_give_it_too(apart, tiling):
+    error, _ = apart(interpreted.block_error, "fp8", ("k", "down"), 4, 5120, tiling=tiling)
+    assert error < BLOCK_BOUNDS["fp8"]
 
 
 @pytest.mark.parametrize("tiling", TILINGS)
@@ -58,7 +64,7 @@ LAYERS = ("qkv", "up", "down")
 BUILDS = [
     (tiling, precision, LAYERS[(turn + offset) % len(LAYERS)])
     for turn, tiling in enumerate(TILINGS)
-    for offset, precision in enumerate(BOUNDS)
+    for offset, precision in enumerate(PRECISIONS)
 ]
 
 
@@ -93,7 +99,7 @@ def test_no_prompt_gate_order_or_lora_needs_another_kernel(monkeypatch):
     for text in (1, 2, 11):  # an odd first row leaves the rows' kinds unaligned
         run(Scene(config=interpreted.WHOLE_TILES, side=4, text=text), last=True)
     scene = Scene(config=interpreted.WHOLE_TILES)
-    wide_lora = LowRank(scene.x.new_zeros(128, 128), scene.x.new_zeros(128, 128), 1.0)
+    wide_lora = LowRank(scene.x.new_zeros(128, 256), scene.x.new_zeros(256, 128), 1.0)
     scene.block = replace(scene.block, gate_first=True, branches={"q": [wide_lora]})
     run(scene)
     assert len(variants) == 4

@@ -11,10 +11,10 @@ from h3_kiln.engine.formats.base import Scaled
 from h3_kiln.engine.kernels import triton_linear
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import relative_error
-from h3_kiln.engine.kernels.tilings import TILINGS
+from h3_kiln.engine.kernels.tilings import DEFAULT_TILING, TILINGS
 from h3_kiln.engine.weights import TransformerConfig
 
-WHOLE_TILES = TransformerConfig(128, 2, 64, 256, 1, 1, in_channels=24, text_dim=64, rope_freq_dim=8)
+WHOLE_TILES = TransformerConfig(256, 4, 64, 256, 1, 1, in_channels=24, text_dim=64, rope_freq_dim=8)
 MULTIPROCESSORS = 5  # few, so that a persistent program takes several tiles
 
 
@@ -45,12 +45,13 @@ def launches():
 
 
 @torch.inference_mode()
-def block_error(precision, adapted, side, chunk, last=False):
+def block_error(precision, adapted, side, chunk, last=False, tiling=DEFAULT_TILING):
     """Against diffusers' block, and the number of launches."""
     launches().clear()
     fast_block.CHUNK_ROWS = chunk
     scene = Scene(precision, WHOLE_TILES, side=side, adapted=adapted)
-    kernels = KernelSet(epilogue="triton", precision=precision, matmul="decoded" if precision == "bf16" else "torch")
+    matmul = "decoded" if precision == "bf16" else "torch"
+    kernels = KernelSet(epilogue="triton", tiling=tiling, precision=precision, matmul=matmul)
     found = scene.run(fast_block.FastBlocks(WHOLE_TILES, scene.layout, kernels), last)
     first = scene.layout.target_start if last else 0
     return relative_error(found[first:], scene.expected()[first:]), len(launches())
