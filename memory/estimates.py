@@ -4,10 +4,12 @@ Each term is in bytes: 2 for a bf16 value, and 4 for an fp32.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
+from ..engine.blocks.fast_block import CHUNK_ROWS
 from ..engine.chunks import weight_slices
 from ..engine.formats import FORMATS
 from ..engine.formats.base import decoding_bytes
@@ -53,6 +55,15 @@ def sampling(
     always = rows * (2 * config.hidden_size + 96 * config.rope_freq_dim + 80 * config.in_channels)
     ends = rows * 10 * config.hidden_size  # the last norm and the fp32 head
     return _with_overhead(always + max(block, ends), device, churn)
+
+
+def nvfp4_steps(config: TransformerConfig, rows: int, kernels: KernelSet) -> int:
+    """What steps in nvfp4 need beyond the others."""
+    matmul = "kitchen" if kernels.device == "cuda" else "decoded"
+    in_nvfp4 = working_bytes(config, rows, replace(kernels, precision="nvfp4", matmul=matmul))
+    # The text is a chunk of its own, so q, k and v are always copied, and the attention's result waits.
+    copies = 8 * min(rows, CHUNK_ROWS) * config.inner_dim
+    return max(in_nvfp4 - working_bytes(config, rows, kernels), 0) + copies
 
 
 def _reference_block(config: TransformerConfig, rows: int, precision: str, device: torch.device) -> int:
