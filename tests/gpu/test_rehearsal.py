@@ -1,20 +1,20 @@
 """The whole job on fake CUDA tensors, at the released widths with two blocks. benchmarks/rehearsal.py runs all 50."""
 
-import shutil
-
-import comfy_files
-import fake_cuda
-import full_size
 import pytest
-import rehearsing
 from apart import Apart
-from checkpoints import build
 from comfy_host import Comfy
 from install import ROOT
-from rehearsing import STEPS
 from running import graph
 
+from h3_kiln.errors import KilnError
+
+pytest.importorskip("triton")
+import fake_cuda
+import rehearsing
+from rehearsing import CHECKS, STEPS
+
 LAYERS, BLOCK_BYTES = 2, 770_725_376
+GRAPHS = 8  # of a first run in bf16: five for the blocks, and three for the decoder
 SMALL = {"width": 512, "height": 512, "min_canvas": 32}
 ON_A_FAKE_GPU = f"""
 import os, sys
@@ -40,7 +40,8 @@ execution.PromptExecutor.execute = on_the_gpu
 
 @PromptServer.instance.routes.get("/gpu")
 async def report(request):
-    return web.json_response({{"faults": gpus[0].faults, "allocated": gpus[0].allocated}})
+    (gpu,) = gpus
+    return web.json_response({{"faults": gpu.faults, "allocated": gpu.allocated, "graphs": len(gpu.compiled)}})
 """
 
 
@@ -57,6 +58,8 @@ def apart(tmp_path_factory):
 
 def check(report):
     assert report.faults == [] and report.warnings == []
+    assert report.misses == {}
+    assert {stage for stage, _ in report.compiled} <= {CHECKS}
     assert report.tallies[STEPS].waits == []
     for stage, planned in report.predicted.items():
         assert (
@@ -69,11 +72,9 @@ def check(report):
 def test_the_cards_job_on_a_gb10(apart, folder):
     report = apart(rehearsing.rehearse, folder, cold=True)
     check(report)
-    assert (report.kernels["pointwise"], report.kernels["sdpa"], report.streamed["transformer"]) == (
-        "compiled",
-        "cudnn",
-        0,
-    )
+    assert len(report.compiled) == GRAPHS
+    assert [report.kernels[slot] for slot in ("pointwise", "sdpa", "epilogue")] == ["compiled", "flash", "separate"]
+    assert report.streamed["transformer"] == 0
     assert report.operations * 50 / LAYERS == pytest.approx(1152e12, rel=0.001)
     # With 2 blocks the last one's saving is 2.3 % of the work, and the refiner and the stem add 0.9 %.
     assert report.total("operations", "sampling", STEPS) == pytest.approx(0.986 * report.operations, rel=0.005)
@@ -90,20 +91,46 @@ def test_each_precision_and_a_lora(apart, folder, precision, lora, activations):
     assert report.kernels["activations"] == activations
 
 
-def test_the_triton_matmul_carries_a_lora_cheaply_and_is_set_aside_unless_it_wins(apart, folder):
-    plain, adapted = (apart(rehearsing.rehearse, folder, lora=lora, prompt="the same") for lora in (False, True))
-    assert adapted.kernels["epilogue"] == "triton"
-    assert adapted.tallies[STEPS].seconds < 1.08 * plain.tallies[STEPS].seconds
-    apart(rehearsing.set_triton_speed, 0.7)
-    check(slower := apart(rehearsing.rehearse, folder, lora=True, prompt="the same"))
-    apart(rehearsing.set_triton_speed, 1.0)
-    assert slower.kernels["epilogue"] == "separate"
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("precision", ["bf16", "fp8", "int8"])
+def test_our_matmul_is_the_default_just_where_it_is_modelled_a_tenth_ahead(apart, precision, lora):
+    default, ours, vendors = (
+        apart(rehearsing.block_seconds, precision, lora, epilogue) for epilogue in (None, "triton", "separate")
+    )
+    assert default == (ours if ours < 0.9 * vendors else vendors)
 
 
-def test_an_edit(apart, folder):
-    report = apart(rehearsing.rehearse, folder, edit=True, lora=True)
+def test_edits_new_sizes_and_short_prompts_compile_nothing(apart, folder):
+    apart(rehearsing.rehearse, folder, lora=True, **SMALL)
+    edit = apart(rehearsing.rehearse, folder, references=[2048], lora=True)
+    assert edit.tallies["encoding pictures"].operations > 20e12
+    odd = apart(rehearsing.rehearse, folder, prompt="odd", lora=True, steps=1, **SMALL | {"width": 672})
+    for report in (edit, odd):
+        check(report)
+        assert report.compiled == []
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_prompt_weights_add_at_most_a_twentieth(apart, folder, precision):
+    plain, weighted = (
+        apart(rehearsing.rehearse, folder, precision=precision, prompt=prompt, prompt_weights=True, steps=1)
+        for prompt in ("A" * 200, f"({'A' * 30}:1.4)({'A' * 5}:-1){'A' * 165}")
+    )
+    check(weighted)
+    assert plain.sampling_seconds < weighted.sampling_seconds < 1.05 * plain.sampling_seconds
+
+
+@pytest.mark.parametrize(("precision", "lora"), [("bf16", False), ("int8", False), ("fp8", False), ("fp8", True)])
+def test_nvfp4_steps_hold_both_sets_of_weights(apart, folder, precision, lora):
+    report = apart(rehearsing.rehearse, folder, precision=precision, lora=lora, steps=2, nvfp4_steps=1)
     check(report)
-    assert report.tallies["encoding pictures"].operations > 20e12
+    assert report.resident["nvfp4 weights"] == pytest.approx(LAYERS * 173.4e6, rel=0.001)
+    assert report.tallies[STEPS].kernels["kitchen nvfp4 matmul"] > 0
+
+
+def test_nvfp4_steps_are_refused_on_a_card_without_that_matmul(apart, folder):
+    with pytest.raises(KilnError, match="needs an nvfp4 matmul.*Set nvfp4_steps to 0"):
+        apart(rehearsing.rehearse, folder, card=fake_cuda.SMALL_CARD, nvfp4_steps=1, **SMALL)
 
 
 def test_a_wait_inside_the_steps_would_be_noticed(apart, folder):
@@ -129,12 +156,11 @@ def test_the_second_gpu_is_made_current(apart, folder):
 
 
 @pytest.mark.parametrize("kind", ["int8", "nvfp4"])
-def test_comfy_orgs_encoders_decode_a_matrix_in_a_few_launches(apart, folder, tmp_path, kind):
-    shutil.copytree(folder / "tokenizer", tmp_path / "minimax_h3_tokenizer")
-    tensors = comfy_files.encoder(build(full_size.RELEASED, "meta").encoder)
-    path = comfy_files.save(tmp_path / "encoder.safetensors", comfy_files.quantised_encoder(tensors, kind)[0])
-    launches, faults = apart(rehearsing.launches_for_a_prompt, path)
-    assert faults == [] and launches < 2800 + 350 * 25
+def test_comfy_orgs_encoders_run_on_their_own_matmuls(apart, folder, kind):
+    encoder = rehearsing.write_comfy_encoder(folder, kind)
+    report = apart(rehearsing.rehearse, folder, encoder=encoder, steps=1, **SMALL)
+    check(report)
+    assert report.tallies["encoding"].seconds < 0.3
 
 
 def test_the_cards_graph_through_comfyuis_queue(folder, tmp_path):
@@ -154,4 +180,6 @@ def test_the_cards_graph_through_comfyuis_queue(folder, tmp_path):
             True,
             "compiled",
         )
-        assert server.get("/gpu") == {"faults": [], "allocated": pytest.approx(status["resident_bytes"], rel=0.01)}
+        allocated = pytest.approx(status["resident_bytes"], rel=0.01)
+        assert server.get("/gpu") == {"faults": [], "allocated": allocated, "graphs": GRAPHS}
+        assert "no checked kernel fits" not in server.log()

@@ -1,20 +1,12 @@
-"""Sparse attention, loading side by side, the cache of compiled kernels and the quick PNG."""
+"""Sparse attention, joined LoRAs, the fast VAE encoder and loading side by side."""
 
-import io
-import subprocess
-import sys
 import threading
 
-import av
 import comfy_kitchen
-import numpy as np
 import pytest
 import torch
-from api_tools import opened, pixels
 from checkpoints import Recipe, build
-from install import ROOT
 from oracle import distance
-from PIL import Image
 from running import CPU, PROMPT, SMALL, at, make
 from skimage import data
 
@@ -26,9 +18,7 @@ from h3_kiln.engine.progress import Progress
 from h3_kiln.engine.vae import autoencoder
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders.open import open_vae
-from h3_kiln.memory.placement import Needs
 from h3_kiln.memory.residency import Residency
-from h3_kiln.pipeline.pictures import outputs
 
 
 def test_sol_attention_starts_at_the_third_step_of_a_long_sequence(tmp_path, monkeypatch, empty_cache):
@@ -45,7 +35,7 @@ def test_sol_attention_starts_at_the_third_step_of_a_long_sequence(tmp_path, mon
     monkeypatch.setattr(attention, "SPARSE_ROWS", 400)
     sparse = make(plain, attention="sol", **large)
     layers = sparse.job.transformer.config.num_layers
-    assert calls == [(sparse.job.tokens, {"tau": 1.3, "sink_blocks": [0, 1]})] * 4 * layers
+    assert calls == [(sparse.job.tokens, {"tau": 1.3, "sink_blocks": [0, 1], "key_bias": None})] * 4 * layers
     assert 0 < distance(sparse.latents, exact.latents) < 0.2
 
 
@@ -66,23 +56,11 @@ def test_the_fast_vae_encoder_gives_stocks_moments_over_several_tiles(plain):
     assert fast.shape == stock.shape and distance(fast, stock) < 1e-4
 
 
-def test_the_compiled_vae_gives_the_eager_ones_picture(plain, monkeypatch):
-    eager = make(plain)
-    monkeypatch.setenv("H3_KILN_KERNELS", "vae=compiled")
-    compiled = make(plain)
-    assert (eager.kernels["vae"], compiled.kernels["vae"]) == ("eager", "compiled")
-    assert (eager.pixels.int() - compiled.pixels.int()).abs().max() <= 3
-
-
-@pytest.mark.parametrize("roomy", [True, False])
-def test_the_transformer_is_read_beside_the_encoder_only_where_all_fits(plain, empty_cache, monkeypatch, roomy):
+def test_the_transformer_is_read_beside_the_encoder_and_nothing_twice(plain, empty_cache, monkeypatch):
     expected, loads, load = make(plain, encoder="nf4").pixels[0].numpy().tobytes(), [], Residency.load
     empty_cache.release()
     monkeypatch.setenv("H3_KILN_CACHE_GB", "0")
     monkeypatch.setenv("H3_KILN_CACHE_DIR", str(plain.parent / "no cache"))
-    if not roomy:
-        whole = Needs.whole  # as if the encoder were the real one's size
-        monkeypatch.setattr(Needs, "whole", lambda needs, device: whole(needs, device) + 10**12 * needs.one_pass)
 
     def noted(entry, name, tick):
         loads.append((entry.component.kind, name, threading.current_thread() is threading.main_thread()))
@@ -91,8 +69,8 @@ def test_the_transformer_is_read_beside_the_encoder_only_where_all_fits(plain, e
     monkeypatch.setattr(Residency, "load", noted)
     with Kiln(plain) as kiln:
         assert kiln.generate(PROMPT, seed=0, **SMALL)[0].tobytes() == expected
-    assert (("transformer", "block.0", False) in loads) == roomy
-    assert not roomy or len(loads) == len({load[:2] for load in loads})
+    assert ("transformer", "block.0", False) in loads
+    assert len(loads) == len({load[:2] for load in loads})
 
 
 def test_a_cancel_stops_the_reading_beside_the_encoder(plain, empty_cache):
@@ -104,45 +82,3 @@ def test_a_cancel_stops_the_reading_beside_the_encoder(plain, empty_cache):
             kiln.generate("a prompt that is new", progress=cancel, **SMALL)
         assert not [thread for thread in threading.enumerate() if "preload" in thread.name]
     assert empty_cache.held() == 0
-
-
-COMPILE = """
-import conftest, os, sys, torch
-from torch._dynamo.utils import counters
-from h3_kiln.engine.kernels import vae_ops
-from h3_kiln.memory import compiled_cache
-os.environ["H3_KILN_CACHE_DIR"] = sys.argv[1]
-compiled_cache.load()
-vae_ops.runner("compiled")(vae_ops.gated, torch.ones(2, 3, 8), None)
-compiled_cache.save()
-print(counters["inductor"]["fxgraph_cache_hit"])
-"""
-
-
-def test_compiled_kernels_outlive_torchs_own_cache(tmp_path, monkeypatch):
-    def hits(own_cache):
-        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / own_cache))
-        monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")  # or it first builds a probe for each instruction set
-        monkeypatch.setenv("PYTHONPATH", ":".join(str(ROOT / name) for name in ("tests", "tests/support", "scripts")))
-        return int(subprocess.check_output([sys.executable, "-c", COMPILE, tmp_path], cwd=tmp_path).split()[-1])
-
-    assert (hits("first"), hits("second")) == (0, 1)
-
-
-def test_the_quick_png_is_as_small_as_pillows_and_holds_the_same_pixels_and_text():
-    photo = np.array(Image.fromarray(data.astronaut()).resize((1024, 1024), Image.Resampling.LANCZOS))
-    Image.fromarray(photo).save(usual := io.BytesIO(), "png")
-    ours = outputs.encode(Image.fromarray(photo), texts={"prompt": "{}", "note": "naïve"})
-    assert len(ours) < 1.15 * usual.tell() and pixels(opened(ours)) == pixels(Image.fromarray(photo))
-    assert outputs.texts_of(io.BytesIO(ours)) == {"prompt": "{}", "note": "naïve"}
-
-
-@pytest.mark.parametrize("shape", [(1, 1, 3), (64, 5, 3), (65, 7, 4), (130, 3, 1), (128, 9, 2)])
-def test_the_quick_png_holds_any_shape(shape):
-    image = Image.fromarray(
-        np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8).squeeze(-1 if shape[2] == 1 else ())
-    )
-    Image.open(io.BytesIO(file := outputs.encode(image))).verify()
-    assert pixels(opened(file)) == pixels(image)
-    (frame,) = av.open(io.BytesIO(file)).decode()
-    assert frame.to_ndarray(format="rgb24").tobytes() == image.convert("RGB").tobytes()

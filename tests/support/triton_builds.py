@@ -1,4 +1,4 @@
-"""Compiles Triton kernels for a GB10 with no GPU present, and reads what came out."""
+"""Compiles the pack's Triton matmul for a GB10, and reads what came out."""
 
 import re
 import subprocess
@@ -8,9 +8,7 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from fake_cuda.triton_target import build, variant
 
 from h3_kiln.engine.formats.base import FP8, Scaled
 from h3_kiln.engine.kernels import triton_linear
@@ -19,7 +17,6 @@ from h3_kiln.engine.kernels.triton_linear import GatedAdd, NormAndRotary, SwiGlu
 from h3_kiln.engine.kernels.triton_matmul import kernel as matmul_kernel
 from h3_kiln.engine.weights import RELEASED
 
-TARGET = GPUTarget("cuda", 121, 32)
 ROWS = 4296
 DTYPES = {"bf16": torch.bfloat16, "fp8": FP8, "int8": torch.int8}
 
@@ -32,23 +29,8 @@ class Built:
     spills_in_loop: int
 
 
-def variant(kernel, arguments, **options):
-    """What a launch with those arguments would compile, by Triton's own rules: its source and its options."""
-    backend = make_backend(TARGET)
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialisation, options = bind(**arguments, **options)
-    parsed, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialisation, options)
-    return ASTSource(kernel, signature, constants, attributes), vars(parsed)
-
-
 def matmul_variant(tiling, arguments):
     return variant(matmul_kernel, arguments, num_warps=tiling.warps, num_stages=tiling.stages)
-
-
-def build(source, options):
-    compiled = triton.compile(source, TARGET, options)
-    assert ".target sm_121" in compiled.asm["ptx"]
-    return compiled
 
 
 def main_loop(cubin):

@@ -80,6 +80,27 @@ def touched(tensor):
     )
 
 
+def _is_slice_of(part, whole):
+    offset = part.storage_offset() - whole.storage_offset()
+    if part.stride() != whole.stride() or offset < 0:
+        return False
+    for step, size, room in sorted(zip(part.stride(), part.shape, whole.shape, strict=True), reverse=True):
+        first, offset = divmod(offset, step) if step else (0, offset)
+        if first + size > room:
+            return False
+    return offset == 0
+
+
+def touched_together(views):
+    """The bytes of views of one allocation. A kernel fetches a value once, however often it uses it."""
+    distinct = []
+    for view in sorted(views, key=touched, reverse=True):
+        repeated = any((view.storage_offset(), view.numel()) == (v.storage_offset(), v.numel()) for v in distinct)
+        if not repeated and not any(_is_slice_of(view, other) for other in distinct):
+            distinct.append(view)
+    return sum(map(touched, distinct))
+
+
 class _FakeMode(FakeTensorMode):
     """While one thread is inside a kernel, its tensors say that they are on the meta device. Others' must not."""
 
@@ -101,6 +122,7 @@ class Gpu:
     def restart(self):
         self.stage, self.faults, self.tallies = "", [], defaultdict(Tally)
         self.events, self.computing_thread = Counter(), threading.get_ident()
+        self.compiled = []  # (stage, name) of each new graph or Triton kernel
 
     @property
     def tally(self):
@@ -146,15 +168,15 @@ class Gpu:
         stream = stream or self.queues.current((reads + writes)[0].fake_device)
         launch, nbytes = stream.launch(), 0
         for group in (reads, writes):
-            views = defaultdict(dict)
+            views = defaultdict(list)
             for tensor in group:
-                views[self.allocation(tensor)][tensor.storage_offset(), tensor.numel()] = touched(tensor)
-            for allocation, sizes in views.items():
+                views[self.allocation(tensor)].append(tensor)
+            for allocation, tensors in views.items():
                 if allocation.written and not stream.is_after(allocation.written):
                     self.faults.append(f"{self.stage}: {name} races with another stream")
                 allocation.reads[stream] = launch
                 allocation.written = launch if group is writes else allocation.written
-                nbytes += min(sum(sizes.values()), allocation.nbytes)
+                nbytes += min(touched_together(tensors), allocation.nbytes)
         seconds = costs.seconds(work, nbytes)
         self.clock += seconds
         tally = self.tally
