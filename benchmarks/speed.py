@@ -11,17 +11,48 @@ import argparse
 import dataclasses
 import functools
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import common
+import numpy as np
 
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
 PROMPT = "A lighthouse on a cliff at dusk, seen from the sea, with gulls. " * 2
 PARITY_SIDE = 128
-STAGES = ("loading", "encoding", "sampling", "decoding")
+PICTURE_STAGES = ("encoding", "sampling", "decoding")
+STAGES = ("loading", *PICTURE_STAGES)
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+@dataclass
+class Run:
+    """One contender's picture, and the least that each stage has cost it."""
+
+    costs: dict[str, Cost] = field(default_factory=dict)
+    pixels: np.ndarray = field(default_factory=lambda: np.empty(0))
+    latent: np.ndarray = field(default_factory=lambda: np.empty(0))
+    kernels: dict[str, str] = field(default_factory=dict)
+
+    def note(self, stage: str, cost: Cost) -> None:
+        self.costs[stage] = min(self.costs.get(stage, cost), cost)
+
+    @property
+    def picture(self) -> Cost:
+        costs = [self.costs[stage] for stage in PICTURE_STAGES]
+        return Cost(sum(cost.seconds for cost in costs), max(cost.peak_bytes for cost in costs))
 
 
 def write(folder: Path, layers: int) -> None:
@@ -34,80 +65,82 @@ def write(folder: Path, layers: int) -> None:
     full_size.write(folder, recipe, filled=True)
 
 
-def widen(*models: Any) -> None:
+def widen(model: "torch.nn.Module") -> None:
+    """Makes its bf16 linear layers compute in float32."""
     import torch
 
     from h3_kiln.engine.kernels.matmuls import widened
 
-    for layer in (layer for model in models for layer in model.modules()):
+    for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.bfloat16:
             layer.forward = functools.partial(widened, weight=layer.weight, bias=layer.bias)
 
 
-def run_stock(folder: Path, side: int, repeats: int, wide: bool = False) -> dict[str, Any]:
+def run_stock(folder: Path, side: int, repeats: int, wide: bool = False) -> Run:
     import oracle
 
-    base, stages = common.memory("VmRSS"), {}
+    base = common.memory("VmRSS")
+    run = Run()
 
-    def measured(name: str, work: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
+    def measured(stage: str, work: Callable[..., T]) -> Callable[..., T]:
+        def call(*args: object) -> T:
             common.reset_peak()
             started = time.perf_counter()
             result = work(*args)
-            stages[name] = min(
-                stages.get(name, (1e9, 0)), (time.perf_counter() - started, common.memory("VmHWM") - base)
-            )
+            run.note(stage, Cost(time.perf_counter() - started, common.memory("VmHWM") - base))
             return result
 
-        return run
+        return call
 
     pipe = measured("loading", oracle.stock)(folder, "nf4")
     if wide:
-        widen(pipe.transformer, pipe.vae.decoder)
-    for name, block in (("encoding", "text_encoder"), ("sampling", "denoise"), ("decoding", "decode")):
+        widen(pipe.transformer)
+        widen(pipe.vae.decoder)
+    for stage, block in zip(PICTURE_STAGES, ("text_encoder", "denoise", "decode"), strict=True):
         kind = type(pipe.blocks.sub_blocks[block])
-        kind.__call__ = measured(name, kind.__call__)  # type: ignore[method-assign]
+        kind.__call__ = measured(stage, kind.__call__)  # type: ignore[method-assign]
     for _ in range(repeats):
-        pixels, latent = oracle.run(pipe, PROMPT, side, side)
-    return {"stages": stages, "pixels": pixels, "latent": latent.numpy()}
+        run.pixels, latent = oracle.run(pipe, PROMPT, side, side)
+        run.latent = latent.numpy()
+    return run
 
 
-def run_float32(folder: Path, side: int) -> Any:
+def run_float32(folder: Path, side: int) -> np.ndarray:
+    """diffusers' latent with its transformer in float32."""
     import oracle
     import torch
 
     pipe = oracle.stock(folder, "nf4")
     pipe.transformer.float()
     with torch.no_grad():
-        return oracle.run(pipe, PROMPT, side, side)[1].numpy()
+        _, latent = oracle.run(pipe, PROMPT, side, side)
+    return latent.numpy()
 
 
-def run_ours(folder: Path, side: int, repeats: int, kernels: str) -> dict[str, Any]:
-    import shutil
-
+def run_ours(folder: Path, side: int, repeats: int, kernels: str) -> Run:
     from running import make
 
     from h3_kiln.memory.disk_cache import ENCODINGS
     from h3_kiln.memory.encoding_cache import IN_MEMORY
     from h3_kiln.memory.weight_cache import CACHE
 
-    base, stages = common.memory("VmRSS"), {}
+    base = common.memory("VmRSS")
+    run = Run()
     for _ in range(repeats):
-        IN_MEMORY.clear()  # stock encodes every time
+        IN_MEMORY.clear()  # diffusers encodes every time
         shutil.rmtree(ENCODINGS.folder, ignore_errors=True)
         result = make(folder, PROMPT, encoder="nf4", width=side, height=side, kernels=kernels)
         # Whatever stays beside the weights, such as the compiler, counts too.
         beside = max(common.memory("VmRSS") - base - CACHE.held(), 0)
         for name in STAGES:
-            if found := [stage for stage in result.stages if stage.name.startswith(name)]:
-                figures = sum(stage.seconds for stage in found), max(stage.peak_bytes for stage in found) + beside
-                stages[name] = min(stages.get(name, (1e9, 0)), figures)
-    return {
-        "stages": stages,
-        "pixels": result.pixels[0].numpy(),
-        "latent": result.latents.numpy(),
-        "kernels": result.kernels,
-    }
+            stages = [stage for stage in result.stages if stage.name.startswith(name)]
+            if stages:
+                peak = max(stage.peak_bytes for stage in stages) + beside
+                run.note(name, Cost(sum(stage.seconds for stage in stages), peak))
+        run.pixels = result.pixels[0].numpy()
+        run.latent = result.latents.numpy()
+        run.kernels = result.kernels
+    return run
 
 
 def main() -> None:
@@ -125,34 +158,31 @@ def main() -> None:
         common.forget(model)
         fast = common.apart(run_ours, model, args.side, args.repeats, "fast")
         common.forget(model)
-        stock = common.apart(run_stock, model, args.side, args.repeats, fast["kernels"]["dense"] == "widened")
+        stock = common.apart(run_stock, model, args.side, args.repeats, fast.kernels["dense"] == "widened")
         report(stock, fast)
-        ours = [common.apart(run_ours, model, PARITY_SIDE, 1, kernels) for kernels in ("fast", "reference")]
-    compare(common.apart(run_stock, model, PARITY_SIDE, 1), *ours, common.apart(run_float32, model, PARITY_SIDE))
+        small_fast = common.apart(run_ours, model, PARITY_SIDE, 1, "fast")
+        small_reference = common.apart(run_ours, model, PARITY_SIDE, 1, "reference")
+    small_stock = common.apart(run_stock, model, PARITY_SIDE, 1)
+    compare(small_stock, small_fast, small_reference, common.apart(run_float32, model, PARITY_SIDE))
 
 
-def report(stock: dict[str, Any], fast: dict[str, Any]) -> None:
-    for run in (stock, fast):
-        timed = [run["stages"][name] for name in STAGES[1:]]
-        run["stages"]["picture"] = sum(seconds for seconds, _ in timed), max(peak for _, peak in timed)
-    print(common.hardware(), fast["kernels"])
-    rows = [(name, stock["stages"][name], fast["stages"][name]) for name in (*STAGES, "picture")]
-    common.table(
-        ["stage", "stock s", "fast s", "fast / stock", "stock peak GB", "fast peak GB"],
-        [
-            (name, theirs[0], ours[0], ours[0] / theirs[0], theirs[1] / 1e9, ours[1] / 1e9)
-            for name, theirs, ours in rows
-        ],
-    )
+def report(stock: Run, fast: Run) -> None:
+    def row(name: str, theirs: Cost, ours: Cost) -> list[object]:
+        ratio = ours.seconds / theirs.seconds
+        return [name, theirs.seconds, ours.seconds, ratio, theirs.peak_bytes / 1e9, ours.peak_bytes / 1e9]
+
+    rows = [row(stage, stock.costs[stage], fast.costs[stage]) for stage in STAGES]
+    rows.append(row("picture", stock.picture, fast.picture))
+    print(common.hardware(), fast.kernels)
+    common.table(["stage", "stock s", "fast s", "fast / stock", "stock peak GB", "fast peak GB"], rows)
 
 
-def compare(stock: dict[str, Any], fast: dict[str, Any], reference: dict[str, Any], exact: Any) -> None:
-    errors = [
-        float(((run["latent"].reshape(exact.shape) - exact) ** 2).sum() / (exact**2).sum()) ** 0.5
-        for run in (stock, fast)
-    ]
-    print("reference equals stock byte for byte:", bool((reference["pixels"] == stock["pixels"]).all()))
-    print(f"latent's distance from a float32 transformer: stock {errors[0]:.5f}, fast {errors[1]:.5f}")
+def compare(stock: Run, fast: Run, reference: Run, exact: np.ndarray) -> None:
+    def error(run: Run) -> float:
+        return float(np.linalg.norm(run.latent.reshape(exact.shape) - exact) / np.linalg.norm(exact))
+
+    print("reference equals stock byte for byte:", np.array_equal(reference.pixels, stock.pixels))
+    print(f"latent's distance from a float32 transformer: stock {error(stock):.5f}, fast {error(fast):.5f}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import json
 import random
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from checkpoints import Recipe, build
@@ -52,46 +52,67 @@ VAE = {
 }
 RELEASED = Recipe(text=TEXT, vision=VISION, transformer=TRANSFORMER, vae=VAE)
 SHARD_BYTES = 5 * 10**9
-Shapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+POOL_VALUES = 1_000_003  # a prime, so that no two rows of a matrix are equal
 
 
-def _values(name: str, shape: tuple[int, ...], pool: torch.Tensor, rng: random.Random) -> torch.Tensor:
+class Stored(NamedTuple):
+    """A tensor's shape and type."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+def _values(name: str, shape: torch.Size, pool: torch.Tensor, rng: random.Random) -> torch.Tensor:
     """Gaussian, at a scale that keeps activations near 1. Drawing billions of fresh numbers would take minutes."""
-    count = torch.Size(shape).numel()
+    count = shape.numel()
     values = pool.roll(rng.randrange(len(pool))).repeat(count // len(pool) + 1)[:count]
+    if "embed_tokens" in name:
+        return values
     if len(shape) > 1:
-        return values if "embed_tokens" in name else values.mul_((count / shape[0]) ** -0.5)
-    return values.mul_(0.1).add_(0 if name.endswith("bias") else 0.3 if "scale" in name else 1)
+        inputs = count / shape[0]
+        return values.mul_(inputs**-0.5)
+    values.mul_(0.1)
+    if name.endswith("bias"):
+        return values
+    return values.add_(0.3 if "scale" in name else 1)
 
 
-def _write_shard(path: Path, shapes: Shapes, filled: bool) -> None:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    order, end = sorted(shapes, key=lambda name: (-shapes[name][1].itemsize, name)), 0
-    for name in order:
-        shape, dtype = shapes[name]
-        start, end = end, end + torch.Size(shape).numel() * dtype.itemsize
-        kind = "F32" if dtype == torch.float32 else "BF16"
-        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+def _write_shard(path: Path, tensors: Mapping[str, Stored], filled: bool) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    widest_first = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # keeps each aligned
+    end = 0
+    for name in widest_first:
+        stored = tensors[name]
+        kind = "F32" if stored.dtype == torch.float32 else "BF16"
+        header[name] = {"dtype": kind, "shape": stored.shape, "data_offsets": [end, end + stored.nbytes]}
+        end += stored.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    pool, rng = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)), random.Random(path.name)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in order if filled else ():
-            shape, dtype = shapes[name]
-            file.write(_values(name, shape, pool.to(dtype), rng).view(torch.uint8).numpy().data)
+        if filled:
+            pool = torch.randn(POOL_VALUES, generator=torch.Generator().manual_seed(0))
+            rng = random.Random(path.name)
+            for name in widest_first:
+                values = _values(name, tensors[name].shape, pool.to(tensors[name].dtype), rng)
+                file.write(values.view(torch.uint8).numpy().data)
         file.truncate(8 + len(text) + end)
 
 
-def _write_model(folder: Path, stem: str, shapes: Shapes, filled: bool) -> None:
-    shards: list[dict[str, Any]] = [{}]
+def _write_model(folder: Path, stem: str, model: torch.nn.Module, filled: bool) -> None:
+    shards: list[dict[str, Stored]] = [{}]
     size = 0
-    for name, (shape, dtype) in shapes.items():
-        nbytes = torch.Size(shape).numel() * dtype.itemsize
-        if size + nbytes > SHARD_BYTES:
+    for name, weight in model.named_parameters():
+        stored = Stored(weight.shape, weight.dtype)
+        if size + stored.nbytes > SHARD_BYTES:
             shards.append({})
             size = 0
-        shards[-1][name], size = (shape, dtype), size + nbytes
+        shards[-1][name] = stored
+        size += stored.nbytes
     if len(shards) == 1:
         _write_shard(folder / f"{stem}.safetensors", shards[0], filled)
         return
@@ -99,11 +120,13 @@ def _write_model(folder: Path, stem: str, shapes: Shapes, filled: bool) -> None:
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(folder / file, shard, filled)
-        places |= dict.fromkeys(shard, file)
+        for name in shard:
+            places[name] = file
     (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
 def write(folder: Path, recipe: Recipe = RELEASED, filled: bool = False) -> Path:
+    """Writes a checkpoint in the Hub's layout, with random weights if `filled`."""
     parts = build(recipe, device="meta")
     parts.save_settings(folder)
     parts.encoder.config.architectures = [type(parts.encoder).__name__]
@@ -111,11 +134,7 @@ def write(folder: Path, recipe: Recipe = RELEASED, filled: bool = False) -> Path
     parts.transformer.save_config(folder / "transformer_diffusers")
     parts.vae.save_config(folder / "vae_diffusers")
     parts.set_published_dtypes()
-    for model, subfolder, stem in (
-        (parts.encoder, "text_encoder", "model"),
-        (parts.transformer, "transformer_diffusers", "diffusion_pytorch_model"),
-        (parts.vae, "vae_diffusers", "diffusion_pytorch_model"),
-    ):
-        shapes = {name: (tuple(weight.shape), weight.dtype) for name, weight in model.named_parameters()}
-        _write_model(folder / subfolder, stem, shapes, filled)
+    _write_model(folder / "text_encoder", "model", parts.encoder, filled)
+    _write_model(folder / "transformer_diffusers", "diffusion_pytorch_model", parts.transformer, filled)
+    _write_model(folder / "vae_diffusers", "diffusion_pytorch_model", parts.vae, filled)
     return folder
