@@ -13,8 +13,8 @@ from server import PromptServer
 
 from ...api import identities
 from ...api.graph import GraphNode, graph
+from ...api.http.backend import Preview
 from ...api.http.errors import ApiError, client_left
-from ...api.http.service import Preview
 from ...api.models import Models
 from ...engine.size import Size
 from ...errors import KilnError
