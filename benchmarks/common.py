@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import platform
 import re
+import statistics
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -54,3 +55,12 @@ def table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     for row in (names, ["---"] * len(names), *rows):
         print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
     print(flush=True)
+
+
+def ratios(times: Mapping[str, Sequence[float]], base: str) -> None:
+    """Prints each case's seconds, and its ratio to the `base` case of the same round."""
+    rows = []
+    for case, own in times.items():
+        each = [one / other for one, other in zip(own, times[base], strict=True)]
+        rows.append([case, statistics.median(own), statistics.median(each), f"{min(each):.2f} to {max(each):.2f}"])
+    table(["", "median s", f"/ {base}", "range"], rows)

@@ -8,7 +8,6 @@ Where the pack widens its linear layers to float32, stock's are widened too, by 
 
 import argparse
 import functools
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -107,14 +106,7 @@ def main() -> None:
                     time.sleep(1)  # ComfyUI collects garbage after a job
                     times[case].append(way(PROMPT.format(f"{turn}{number}")))
     print(common.hardware(), last["kernels"])
-    ratios = {
-        case: [own / other for own, other in zip(found, times["stock"], strict=True)] for case, found in times.items()
-    }
-    rows = [
-        [case, statistics.median(times[case]), statistics.median(each), f"{min(each):.2f} to {max(each):.2f}"]
-        for case, each in ratios.items()
-    ]
-    common.table(["", "median s", "/ stock", "range"], rows)
+    common.ratios(times, "stock")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Schedules, KSampler and the PNG at 2048x2048, each as a ratio within one run.
+"""Schedules, prompt weights, KSampler and the PNG at 2048x2048, each as a ratio within one run.
 
 The pictures go through ComfyUI's queue to a saved file, on four random blocks whose attention is about a tenth of
 their work, as in the real model. The contenders take turns.
@@ -6,7 +6,6 @@ their work, as in the real model. The contenders take turns.
 
 import argparse
 import io
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from running import graph, node
 from skimage import data
 
 from h3_kiln.pipeline.pictures import outputs
+from h3_kiln.pipeline.pictures.photo import Photo
 
 SIDE = 2048
 TRANSFORMER = {
@@ -40,6 +40,9 @@ def graphs(seed: int) -> dict[str, dict]:
 
     found = {"6 steps": ours(), "3 steps": ours(3), "3 drafts": ours(draft_steps=3)}
     found["denoise 0.5"] = ours(start=["start", 0], denoise=0.5) | {"start": node("LoadImage", image="start.png")}
+    weighted = "a (red circle:1.4) on a (blue:-1) background"
+    encode = node("H3KilnEncode", encoder=["encoder", 0], prompt=weighted, prompt_weights=True)
+    found["prompt weights"] = ours() | {"encode": encode}
     found["KSampler"] = {
         name: each for name, each in ksampler("wide", side=SIDE, seed=seed).items() if name != "latent"
     }
@@ -55,14 +58,21 @@ def timed(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
-def report(times: dict[str, list[float]]) -> None:
-    base, rows = next(iter(times)), []
-    for case, own in times.items():
-        ratios = [one / other for one, other in zip(own, times[base], strict=True)]
-        rows.append(
-            [case, statistics.median(own), statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"]
-        )
-    common.table(["", "median s", f"/ {base}", "range"], rows)
+def compare_pngs(photo: Image.Image, rounds: range) -> None:
+    def pillows() -> bytes:
+        file = io.BytesIO()
+        photo.save(file, "png")
+        return file.getvalue()
+
+    def ours() -> bytes:
+        return outputs.write(Photo.of(photo))
+
+    times: dict[str, list[float]] = {"Pillow's PNG": [], "ours": []}
+    for _ in rounds:
+        times["Pillow's PNG"].append(timed(pillows))
+        times["ours"].append(timed(ours))
+    common.ratios(times, "Pillow's PNG")
+    print(f"Ours is {len(ours()) / len(pillows()):.2f} of its size")
 
 
 def main() -> None:
@@ -72,11 +82,7 @@ def main() -> None:
     smooth = np.array(Image.fromarray(data.astronaut()).resize((SIDE, SIDE), Image.Resampling.LANCZOS))
     photo = Image.fromarray((smooth + np.random.default_rng(0).normal(0, 2, smooth.shape)).clip(0, 255).astype("uint8"))
     print(common.hardware())
-    usual, ours = io.BytesIO(), outputs.encode(photo)
-    photo.save(usual, "png")
-    ways = {"Pillow's PNG": lambda: photo.save(io.BytesIO(), "png"), "ours": lambda: outputs.encode(photo)}
-    report({name: [timed(way) for _ in rounds] for name, way in ways.items()})
-    print(f"Ours is {len(ours) / usual.tell():.2f} of its size")
+    compare_pngs(photo, rounds)
     with tempfile.TemporaryDirectory() as name:
         build(Recipe(transformer=TRANSFORMER)).save(Path(name, "models/diffusers/wide"))
         with Comfy(Path(name), env={"H3_KILN_CACHE_DIR": f"{name}/cache"}) as server:
@@ -87,7 +93,7 @@ def main() -> None:
                 for case, nodes in graphs(seed).items():
                     time.sleep(1)  # ComfyUI collects garbage after a job
                     times[case].append(timed(server.run, nodes))
-    report(times)
+    common.ratios(times, "6 steps")
 
 
 if __name__ == "__main__":
