@@ -5,6 +5,7 @@ import signal
 import time
 
 import numpy as np
+import numpy as np
 import oracle
 import psutil
 import pytest
@@ -99,6 +100,17 @@ def test_every_precision_splits_with_a_lora_and_a_soft_start(group, sharded, tmp
     assert oracle.distance(running.generate(base, *work, CPU, Progress()).latents, alone.latents) > 0.1
 
 
+def test_prompt_weights_and_tiles_reach_a_split_picture(kiln, group, sharded):
+    start = photo("coffee", 160, 96)
+    asked = {"seed": 1, "min_canvas": 32, "start": start, "denoise": 0.7, "tile_size": 96, "prompt_weights": True}
+    before = sent(group)
+    split = [np.array(kiln.generate(prompt, **asked)[0], int) for prompt in ("a (red:4) (circle:-4)", "a red circle")]
+    assert (sent(group) > before).all()
+    with Kiln(sharded, encoder_precision="bf16") as local:
+        alone = np.array(local.generate("a (red:4) (circle:-4)", **asked)[0], int)
+    assert np.abs(split[0] - alone).mean() < 0.2 * np.abs(split[1] - alone).mean()
+
+
 def test_shared_tiles_give_one_machines_bytes_and_the_traffic_follows_the_formula(group, sharded):
     handle, vae, progress = open_transformer(at(sharded)), open_vae(at(sharded)), Watcher(wants_preview=True)
     before = sent(group)
@@ -132,17 +144,17 @@ def test_spread_pictures_are_one_machines_and_in_order(kiln, group, sharded, ker
 def test_lines_with_seeds_of_their_own_are_spread_too(kiln, group, sharded):
     progress = Watcher()
     requests = [Request(prompt=prompt, seed=seed, **SMALL) for prompt, seed in zip(PROMPTS, (9, 2, 9), strict=True)]
-    made = list(kiln._runner.run(requests, progress))
+    made = list(kiln._runner.make(requests, progress))
     assert [line[:6] for line in progress.said if " over 2" in line] == ["Spread"]
     for request, each in zip(requests, made, strict=True):
-        assert each.images[0].tobytes() == make(sharded, request.prompt, seed=request.seed).images[0].tobytes()
+        assert each.picture(0).pixels.tobytes() == make(sharded, request.prompt, seed=request.seed).images[0].tobytes()
         assert each.seconds["sampling"] > 0 and each.seconds["decoding"] > 0
 
 
 def test_a_prompts_warning_goes_to_its_own_line_and_a_pictures_to_all(kiln, group):
     clear = (Image.new("RGBA", (64, 64), (9, 9, 9, 0)),)
     requests = [Request(prompt=prompt, images=clear, **SMALL) for prompt in (PROMPT, "x " * 5000, "x")]
-    found = [made.warnings for made in kiln._runner.run(requests, Progress())]
+    found = [made.warnings for made in kiln._runner.make(requests, Progress())]
     assert all("transparency" in warnings[0] for warnings in found)
     assert [len(warnings) for warnings in found] == [1, 2, 1] and "4096" in found[1][1]
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import pickle
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +16,7 @@ from kernel_tools import Scene, peak_bytes
 from running import CPU
 
 from h3_kiln import settings
-from h3_kiln.cluster import consistency, wire
+from h3_kiln.cluster import consistency, models, wire
 from h3_kiln.cluster.executor import ClusterExecutor
 from h3_kiln.cluster.peers import Peers, PeerStopped
 from h3_kiln.cluster.ulysses import SplitBlocks, count_rounds
@@ -24,7 +25,8 @@ from h3_kiln.engine.blocks.fast_block import FastBlocks
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
 from h3_kiln.engine.weights import TransformerConfig
-from h3_kiln.errors import KilnError
+from h3_kiln.errors import BusyError, KilnError, NoRoomAtAllError, NoRoomError
+from h3_kiln.loaders.safetensors.header import File
 from h3_kiln.pipeline.request import Request
 
 EIGHT_HEADS = TransformerConfig(256, 8, 128, 256, 1, 1, 24, 64)
@@ -160,6 +162,28 @@ def test_workers_leave_together_and_stay_in_step(failing):
 def test_our_classes_cannot_cross():
     with pytest.raises(pickle.UnpicklingError):
         wire.loads(wire.dumps({"request": Request()}))
+
+
+@pytest.mark.parametrize("kind", [KilnError, NoRoomError, NoRoomAtAllError, BusyError])
+def test_an_error_crosses_with_its_class_and_so_its_status(kind):
+    error = KilnError.from_data(wire.loads(wire.dumps(kind("No room.", "width").to_data())))
+    assert (type(error), str(error), error.field) == (kind, "No room.", "width")
+
+
+def test_a_large_gguf_is_compared_without_reading_it_whole(tmp_path):
+    def digest(name, changed):
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(20 * 2**30)  # sparse
+            file.seek(2**33)
+            file.write(changed * 2**23)  # less than any one matrix
+        return models._digest(File.at(tmp_path / name))
+
+    tracemalloc.start()
+    first = digest("a.gguf", b"")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20
+    assert first == digest("b.gguf", b"") != digest("c.gguf", b"x")
 
 
 def test_differing_software_is_named():

@@ -149,6 +149,30 @@ def test_conditioning_in_a_dated_subfolder_is_listed(served):
     assert f"a/b/{time.strftime('%Y-%m')}/c_00001_" in str(served.get("/object_info/H3KilnLoadConditioning"))
 
 
+def test_the_sampler_shows_its_seeds_and_its_steps(served):
+    schedule = node("H3KilnSchedule", steps=1, draft_steps=0, method="euler")
+    text = served.run(graph(seed=5, batch_size=3, schedule=["schedule", 0]) | {"schedule": schedule}).text
+    assert "Seeds 5 to 7" in text and "1 euler step: 1, 0" in text
+
+
+def test_encode_gives_its_own_result_although_the_sampler_then_refuses(served):
+    """ComfyUI keeps Encode's result, and shows it again after the run that is put right."""
+    served.upload(Image.new("RGB", (512, 64)), "thin.png")
+    nodes = graph("sharded", images=["thin.png"], width=0, height=16384)
+    assert "a canvas is at most" in served.run(nodes).error
+    nodes["sampler"]["inputs"]["height"] = 0
+    result = served.run(nodes)
+    assert "encode" in result.cached and "encoder tokens" in result.text
+
+
+def test_the_sampler_takes_a_latent_with_an_odd_side(served):
+    nodes = graph(width=0, height=0, start=["latent", 0], denoise=0.5) | {
+        "photo": node("LoadImage", image=served.upload(Image.new("RGB", (128, 80), "red"), "odd.png")),
+        "latent": node("VAEEncode", pixels=["photo", 0], vae=["vae", 0]),
+    }
+    assert served.run(nodes).images[0].size == (128, 80)
+
+
 def test_a_start_with_a_mask_and_outpainting_keep_the_rest_exactly(served):
     photo = Image.fromarray(data.chelsea()).resize((96, 64))
     nodes = graph(width=0, height=0, start=["padded", 0], mask=["padded", 1]) | {
