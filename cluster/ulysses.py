@@ -1,12 +1,15 @@
 """Ulysses sequence parallelism. A worker runs its share of the rows, and for attention its share of the heads."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from ..engine.blocks.fast_block import FastBlocks
+from ..engine.kernels import weighted_attention
 from ..engine.kernels.kernel_set import KernelSet
+from ..engine.kernels.weighted_attention import Attend
 from ..engine.layout import Layout
 from ..engine.weights import Block, TransformerConfig
 from .peers import Arrival, Peers
@@ -33,6 +36,7 @@ def _part(layout: Layout, rows: slice) -> Layout:
         runs=tuple((within(start), within(stop), k) for start, stop, k in layout.runs if within(start) < within(stop)),
         text_rows=within(layout.text_rows),
         target_start=within(layout.target_start),
+        emphasis=None,  # the exchanged attention applies it, to all rows
     )
 
 
@@ -47,8 +51,8 @@ def count_rounds(heads: int, rows: int, device: torch.device) -> int:
 class _Attention:
     """The heads go in rounds. While one is attended to, the next is on its way here and the last on its way back."""
 
-    def __init__(self, config: TransformerConfig, kernels: KernelSet, peers: Peers, rows: Sequence[int]) -> None:
-        self._kernels = kernels
+    def __init__(self, config: TransformerConfig, attend: Attend, peers: Peers, rows: Sequence[int]) -> None:
+        self._attend = attend
         self._peers = peers
         heads = shares(config.num_attention_heads, peers.size)
         dim = config.attention_head_dim
@@ -88,7 +92,7 @@ class _Attention:
         def answer(turn: int, qkv: Tensor) -> Arrival:
             outgoing, incoming = back[turn % 2]
             with deferred:
-                attended = self._kernels.attend(*qkv.view(self._all_rows, 3, -1, dim).unbind(1))
+                attended = self._attend(*qkv.view(self._all_rows, 3, -1, dim).unbind(1))
                 outgoing[: attended.numel()].view(attended.shape).copy_(attended)
             return peers.start(outgoing, incoming, self._by_rows[turn], self._by_heads[turn])
 
@@ -119,15 +123,16 @@ class SplitBlocks:
         self._counts = shares(layout.rows, peers.size)
         start = sum(self._counts[: peers.rank])
         self._rows = slice(start, start + self._counts[peers.rank])
-        attend = _Attention(config, kernels, peers, self._counts)
-        self._blocks = FastBlocks(config, _part(layout, self._rows), kernels, attend)
+        weighted = functools.partial(weighted_attention.attend, kernels, layout.emphasis)
+        self._attend = _Attention(config, weighted, peers, self._counts)
+        self._blocks = FastBlocks(config, _part(layout, self._rows), kernels)
         self._whole = True
 
     def refine(self, x: Tensor, block: Block) -> Tensor:
         return self._blocks.refine(x, block)  # text alone, once a picture: each worker does all of it
 
     def __call__(self, x: Tensor, block: Block, modulation: Tensor, last: bool) -> Tensor:
-        x = self._blocks(x[self._rows] if self._whole else x, block, modulation, last)
+        x = self._blocks(x[self._rows] if self._whole else x, block, modulation, last, self._attend)
         self._whole = last
         if not last:
             return x

@@ -211,9 +211,13 @@ class Job:
     @property
     def components(self) -> list[Component]:
         """The weights that it is sampled and decoded with."""
+        from ..loaders.models.nvfp4_weights import nvfp4_weights  # it imports diffusers
+
         handle = self.transformer
         found = [handle.component, handle.adaln, self.vae.component, self.upscaler]
         found += [adapter.component for adapter in handle.adapters]
+        if self.request.nvfp4_steps:
+            found.append(nvfp4_weights(handle))
         return [component for component in found if component]
 
     @property

@@ -16,6 +16,7 @@ from ..loaders.open import open_transformer
 from ..memory import budget, estimates, stages
 from ..memory.block_estimates import branch_bytes
 from ..memory.placement import Needs
+from . import nvfp4_steps
 from .job import Job
 from .workload import Workload
 
@@ -58,6 +59,9 @@ def of_workload(workload: Workload, kernels: KernelSet | None, device: torch.dev
     if workload.upscaler:
         working += estimates.upscaling(workload.latent)
         beside.append(workload.upscaler)
+    if workload.request.nvfp4_steps:
+        beside.append(nvfp4_steps.weights_for(workload, device))
+        working += estimates.nvfp4_steps(config, workload.tokens, kernels or KernelSet())
     latents = workload.pictures * config.in_channels * workload.latent.area
     layers = [*config.block_units, *config.refiner_units]
     # In RAM, the finished latents and the same joined into a batch, in fp32.
@@ -100,12 +104,17 @@ def _advice(job: Job, stage: Callable[[Job], Needs], device: torch.device) -> Ad
             return needs.least(device) + needs.ram <= room
 
         # Each way lists its alternatives from the mildest on.
-        ways = (_smaller_sizes, _smaller_batches, _fewer_references, _fewer_bits)
+        ways = (_no_nvfp4_steps, _smaller_sizes, _smaller_batches, _fewer_references, _fewer_bits)
         mildest = [next(filter(fits, way(job)), None) for way in ways]
         found = [alternative.words for alternative in mildest if alternative]
         return f"It would fit with {', or '.join(found)}." if found else ""
 
     return advise
+
+
+def _no_nvfp4_steps(job: Job) -> Iterator[_Alternative]:
+    if job.request.nvfp4_steps:
+        yield _Alternative("nvfp4_steps 0", job.replace(request=job.request.replace(nvfp4_steps=0)))
 
 
 def _smaller_sizes(job: Job) -> Iterator[_Alternative]:
@@ -135,7 +144,7 @@ def _fewer_references(job: Job) -> Iterator[_Alternative]:
 
 
 def _fewer_bits(job: Job) -> Iterator[_Alternative]:
-    for precision in ("int8", "nvfp4"):
+    for precision in ("int8",) if job.request.nvfp4_steps else ("int8", "nvfp4"):
         try:
             handle = open_transformer(job.transformer.location, precision)
             other = job.replace(transformer=dataclasses.replace(handle, adapters=job.transformer.adapters))

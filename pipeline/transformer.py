@@ -17,7 +17,7 @@ from ..loaders.handles import Adapter
 from ..memory import stages
 from ..memory.kernel_cache import choose_kernels
 from ..memory.stage_stats import STAGE_STATS, Stage
-from . import needs
+from . import needs, nvfp4_steps
 from .workload import Workload
 
 
@@ -46,6 +46,7 @@ def entered(
     """
     handle = workload.transformer
     kernels = kernels_for(workload, device, progress, forced)
+    in_nvfp4 = nvfp4_steps.prepare(workload, kernels, device, progress)
     stage = dataclasses.replace(needs.of_workload(workload, kernels, device), advice=advice)
     with stages.holding(stage, device, progress) as held:
         beside = {component.key: weights for component, weights in zip(stage.beside, held.beside, strict=True)}
@@ -53,6 +54,8 @@ def entered(
         tables = beside[handle.adaln.key].get("tables")
         adapt = functools.partial(_branches, adapters)
         model = Transformer(handle.config, held.weights, tables, device, kernels, adapt, runner)
+        if in_nvfp4:
+            model = dataclasses.replace(model, nvfp4_steps=in_nvfp4.holding(beside))
         inside = Entered(model, beside[workload.upscaler.key] if workload.upscaler else None)
         try:
             yield inside

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +19,7 @@ from ..kernels.kernel_set import KernelSet
 from ..layout import BlockRunner, Layout, lay_out
 from ..size import Size
 from ..weights import Block, Stem, Tables, TransformerConfig, Weights
+from .nvfp4_steps import Nvfp4Steps
 from .schedule import Schedule
 
 Tensor = torch.Tensor
@@ -39,6 +40,7 @@ class Transformer:
     kernels: KernelSet | None  # None runs diffusers' own blocks
     adapt: Callable[[str, Block], Branches] = lambda name, block: {}  # the adapters' branches for that unit
     runner: RunnerFactory | None = None  # in place of the usual one
+    nvfp4_steps: Nvfp4Steps | None = None
 
     def kernels_at(self, layout: Layout, progress: float) -> KernelSet | None:
         """For a step that far through the schedule."""
@@ -138,6 +140,15 @@ class Denoiser:
         while True:
             yield from self.model.blocks(self.model.config.block_units * self._calls)
 
+    def _blocks_at(self, sigma: float) -> Iterator[Block]:
+        """The blocks for a step from that sigma, in its precision."""
+        if self._blocks is None:
+            self._blocks = self._endless_blocks()
+        nvfp4_steps = self.model.nvfp4_steps
+        if nvfp4_steps and nvfp4_steps.include(self._schedule, sigma):
+            return nvfp4_steps.added_to(self._blocks, self.model.config.block_units)
+        return self._blocks
+
     def close(self) -> None:
         if self._blocks:
             self._blocks.close()
@@ -171,10 +182,9 @@ class Denoiser:
     def _through_blocks(self, state: Tensor, sequence: _Sequence, modulations: Tensor, sigma: float) -> Tensor:
         kernels = self.model.kernels_at(sequence.layout, self._schedule.progress(sigma))
         runner = sequence.runners(kernels)
-        if self._blocks is None:
-            self._blocks = self._endless_blocks()
+        blocks = self._blocks_at(sigma)
         for layer, modulation in enumerate(modulations, 1):
-            state = runner(state, next(self._blocks), modulation, layer == len(modulations))
+            state = runner(state, next(blocks), modulation, layer == len(modulations))
             self._tick(1)
         return state
 

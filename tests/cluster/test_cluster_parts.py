@@ -71,7 +71,8 @@ def test_rows_and_heads_need_not_divide(size, heads, text, target, precision):
     found = on_each(size, lambda peers: steps(SplitBlocks(config, kernels, peers, layout)))
     assert relative_error(found[0], expected) < 0.01
     assert all(torch.equal(each, found[0]) for each in found)
-    assert relative_error(steps(FastBlocks(config, layout, kernels, lambda q, k, v: v)), expected) > 0.1
+    unmixed = functools.partial(FastBlocks(config, layout, kernels), attend=lambda q, k, v: v)
+    assert relative_error(steps(unmixed), expected) > 0.1
 
 
 def attending(action):
