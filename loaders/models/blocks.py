@@ -92,7 +92,7 @@ def linear_in(tensors: Tensors, layer: str) -> Linear:
 
 def stem_unit(tensors: Catalogue, names: StemNames, heads_in: Callable[[Tensors], Sequence[Linear]]) -> Unit:
     """The input and output layers. As in diffusers, those that touch the latent are fp32."""
-    dtypes = {}
+    dtypes: dict[str, torch.dtype] = {}
     for layer in names:
         dtype = torch.float32 if layer in (names.proj_in, names.heads) else torch.bfloat16
         dtypes |= {name: dtype for name in tensors if name.startswith(f"{layer}.")}

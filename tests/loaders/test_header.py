@@ -16,10 +16,11 @@ import torch
 
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders.safetensors import reader
-from h3_kiln.loaders.safetensors.header import DTYPES, MAX_HEADER_BYTES, MAX_TENSORS, concat, read_header
+from h3_kiln.loaders.safetensors.header import DTYPES, concat, read_header
 from h3_kiln.loaders.safetensors.reader import read
 
 CPU = torch.device("cpu")
+MAX_HEADER_BYTES, MAX_TENSORS = 16 * 2**20, 50_000  # as docs/model-files.md gives them
 EMPTY = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
 LIES = [-1, 0, 1, 3, 2**31, 2**61, 2**63, 2**64, 10**400, 1.5, float("inf"), "7", None, True, [], {}, [[]], ""]
 

@@ -111,8 +111,8 @@ def test_a_gguf_encoder_with_its_tower_inside_beside_it_or_missing(files, tmp_pa
     other = {"v.patch_embd.weight": tower["v.patch_embd.weight"].flip(0)}
     gguf_files.write(tmp_path / "Qwen3-VL-32B-Thinking.mmproj-f16.gguf", tower | other)
     assert "could each be its own" in open_encoder(at(llama)).no_vision
-    own.rename(tmp_path / "mmproj-Qwen3VL-32B-Instruct-F16.gguf")
-    assert torch.equal(embeddings(llama, images=small), expected)
+    own = own.rename(tmp_path / "mmproj-Qwen3VL-32B-Instruct-F16.gguf")
+    assert open_encoder(at(llama)).component.files[-1].path == own
     thinking = llama.rename(tmp_path / "Qwen3-VL-32B-Thinking.i1-IQ3_XXS.gguf")
     assert distance(embeddings(thinking, images=small), expected) > 0.1
 

@@ -173,6 +173,14 @@ def test_a_merged_few_step_lora_is_known_by_the_metadata_or_the_published_name(f
     assert open_transformer(at(save(tmp_path / f"{name}.safetensors", files.dit, metadata))).few_step == merged
 
 
+def test_the_published_merge_runs_its_own_schedule_and_says_so(files, tmp_path):
+    merged = files.make(save(tmp_path / "minimax_h3_image_pdmd_2step_bf16.safetensors", files.dit))
+    models = open_transformer(at(files.dit_as("bf16")[0])), open_vae(at(files.folder))
+    asked = Request(**SMALL, kernels="reference", steps=2, spacing="pdmd_video")
+    assert torch.equal(merged.latents, generate(*models, files.conditioning, asked).latents)
+    assert any("its own 2 steps" in note for note in merged.warnings)
+
+
 def test_the_bf16_encoder_is_the_folders_bit_for_bit(files):
     paths, picture = (files.encoder_as("bf16")[0], files.folder), Picture(Image.fromarray(data.astronaut()[:200, :160]))
     handles = [dataclasses.replace(open_encoder(at(path), "bf16"), limits=EdgeLimits(64, 64, 64, 64)) for path in paths]
@@ -237,7 +245,7 @@ def test_the_vae_gives_the_folders_pixels_and_moments(files, tmp_path):
 
 @torch.inference_mode()
 def test_comfyui_core_reads_the_same_files_the_same_way(files, comfyui_path):
-    kinds, random = ("bf16", "int8", "fp8", "nvfp4"), torch.Generator().manual_seed(0)
+    kinds, random = ("bf16", "int8", "fp8", "nvfp4", "w4a4", "mxfp8"), torch.Generator().manual_seed(0)
     handles = {kind: open_transformer(at(files.dit_as(kind)[0])) for kind in kinds}
     config, step = handles["bf16"].config, 3  # its time is 0.25, on the table's grid
     positions = torch.rand(40, 3, generator=random) * 32
@@ -275,6 +283,7 @@ def test_sources_mix_through_comfyui(served, files):
     dit, encoder = files.dit_as("w4a8")[0], files.encoder_as("nvfp4")[0]
     links = {"diffusion_models/h3/dit.safetensors": dit, "text_encoders/h3/encoder.safetensors": encoder}
     links |= {"vae/h3/vae.safetensors": files.vae, "diffusers/released_like": files.folder}
+    links |= {"diffusers/vae_alone": shutil.copytree(files.folder / "vae_diffusers", files.root / "vae_alone")}
     links |= {
         "text_encoders/h3/minimax_h3_tokenizer": files.folder / "tokenizer",
         "text_encoders/bare.safetensors": encoder,
@@ -295,7 +304,8 @@ def test_sources_mix_through_comfyui(served, files):
     here = files.make(dit, vae=files.vae, conditioning=encode(encoder, encoder="auto"))
     assert result.images[0].tobytes() == here.images[0].tobytes()
     here = files.make(dit)
-    assert run(transformer="h3/dit.safetensors").images[0].tobytes() == here.images[0].tobytes()
+    assert "vae_alone" in str(served.get("/object_info/H3KilnVAELoader"))
+    assert run(transformer="h3/dit.safetensors", vae="vae_alone").images[0].tobytes() == here.images[0].tobytes()
     assert "stored in w4a8" in run("bf16", transformer="h3/dit.safetensors").error
     # With no tokenizer beside it, ComfyUI's is found, and is too large for this small encoder.
     assert "qwen25_tokenizer has 151676 tokens" in run(encoder="bare.safetensors").error

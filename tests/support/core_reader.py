@@ -29,9 +29,12 @@ def main(comfyui, job):
     ops = comfy.ops.mixed_precision_ops({}, torch.float32, full_precision_mm=True)
     with torch.no_grad():
         x = inputs["tokens"]
-        for kind in ("bf16", "int8", "fp8", "nvfp4"):
+        for kind in ("bf16", "int8", "fp8", "nvfp4", "w4a4", "mxfp8"):
             block = model.DiTBlock(*inputs["sizes"].tolist(), 8, 1e-5, 1e-5, False, dtype=torch.float32, operations=ops)
             block = load(block, f"dit_{kind}", "blocks.1.")
+            if kind == "w4a4":  # ComfyUI decodes the weights, since its matmul would round the activations to 4 bits
+                for layer in (block.attn.qkv_proj, block.attn.out_proj, block.mlp.fc1, block.mlp.fc2):
+                    layer.weight = torch.nn.Parameter(layer.weight.dequantize(), requires_grad=False)
             rope = model.rope_rotation_table(inputs["angles"], torch.float32)
             outputs[kind] = block(x.clone(), inputs["time"], [(0, len(x), 0)], rope)
         block = load(vae.TransformerBlock(2, 64), "vae", "decoder.transformer_blocks.0.")
