@@ -55,13 +55,15 @@ def choose_kernels(
     forced: Mapping[str, str] | None = None,
     *,
     lora: bool = False,
+    weighted: bool = False,
     vae: Mapping[str, Any] | None = None,
 ) -> KernelSet:
     """The checked kernels for a transformer of that `config`, and for decoding with the VAE whose config is `vae`.
 
     Without `config`, `precision` is that of single linear layers. `forced`, from `describe`, overrides the settings.
+    `lora` and `weighted` say that the job has a LoRA or prompt weights, whose kernels are then checked too.
     """
-    target = Target(device, config, precision, lora, DecoderShape.of(vae) if vae else None)
+    target = Target(device, config, precision, lora, DecoderShape.of(vae) if vae else None, weighted)
     given = {slot: name for slot, name in (forced or {}).items() if slot in CHOICES}
     wanted = settings.forced_kernels(CHOICES) | given
     tuned = kernel_settings.tuned(target)
@@ -75,7 +77,7 @@ def choose_kernels(
 def survey(device: torch.device, config: TransformerConfig, precision: str, progress: Progress) -> list[Verdict]:
     """Checks every candidate that the device is offered, and not only those that would be used."""
     kernels = choose_kernels(device, config, precision, "exact", progress)
-    target = Target(device, config, precision)
+    target = Target(device, config, precision, weighted=True)
     verdicts = []
     with checks(target, progress) as checker:
         for slot in target.slots:

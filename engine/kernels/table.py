@@ -39,6 +39,7 @@ class Target:
     precision: str = "bf16"
     lora: bool = False
     decoder: DecoderShape | None = None
+    weighted: bool = False  # whether a prompt has weights, which take other attention kernels
 
     @property
     def slots(self) -> list[str]:

@@ -11,12 +11,13 @@ import torch
 
 from ..blocks.fast_block import FastBlocks
 from ..devices import out_of_memory, running_on, synchronize
+from ..emphasis import emphasis_of
 from ..formats import to_matrix
 from ..formats.base import Scaled
 from ..layout import Layout
 from ..size import Size
 from ..weights import Block, TransformerConfig
-from . import compiler
+from . import compiler, weighted_attention
 from .kernel_set import KernelSet
 from .probes import RandomTensors, relative_error
 from .table import NARROWEST_COMPILED, PLAIN, Target
@@ -154,7 +155,7 @@ def _probes(target: Target, slot: str, candidate: KernelSet) -> Iterator[Probe]:
     elif target.transformer is None:
         yield _linear_probe(make, target.precision)
     elif slot in ("sdpa", "attention"):
-        yield _attention_probe(make, target.transformer)
+        yield from _attention_probes(make, target, candidate)
     else:
         yield from _block_probes(make, target, slot, candidate)
 
@@ -166,11 +167,17 @@ def _linear_probe(make: RandomTensors, precision: str) -> Probe:
     return lambda kernels: {"result": kernels.project(Scaled(x), matrix).plain()}
 
 
-def _attention_probe(make: RandomTensors, config: TransformerConfig) -> Probe:
+def _attention_probes(make: RandomTensors, target: Target, candidate: KernelSet) -> Iterator[Probe]:
+    assert target.transformer is not None
     rows, heads = (4100, 16) if make.device.type == "cuda" else (260, 2)
-    q, k, v = make.normal(rows, 3, heads, config.attention_head_dim).unbind(1)
-    # The last block has fewer queries than keys.
-    return lambda kernels: {"result": kernels.attend(q[3:], k, v)}
+    q, k, v = make.normal(rows, 3, heads, target.transformer.attention_head_dim).unbind(1)
+    if candidate.attention != "sol":  # which is always given every row
+        q = q[3:]  # the last block has fewer queries than keys
+    yield lambda kernels: {"result": kernels.attend(q, k, v)}
+    if target.weighted:
+        # So large that these few keys get a good share of the attention.
+        emphasis = emphasis_of(torch.tensor([1, 4, 3.5, -1, 4]), make.device)
+        yield lambda kernels: {"weighted result": weighted_attention.attend(kernels, emphasis, q, k, v.clone())}
 
 
 def decoder_probe(make: RandomTensors, shape: DecoderShape) -> Probe:

@@ -1,6 +1,7 @@
 """What the pack hands to other people's GPU kernels."""
 
 import inspect
+from dataclasses import replace
 
 import comfy_kitchen
 import pytest
@@ -23,6 +24,8 @@ from h3_kiln.engine.formats import base
 from h3_kiln.engine.kernels import attention
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.probes import RandomTensors, relative_error
+from h3_kiln.engine.progress import Progress
+from h3_kiln.memory import kernel_cache
 
 # The parameters in comfy-kitchen 0.2.41, which ComfyUI 0.45 installs. These tests also pass with that version itself.
 KITCHEN_0_2_41 = {
@@ -58,6 +61,7 @@ def older_kitchen(monkeypatch):
 
         def restricted(*arguments, **options):
             signature.bind_partial(*arguments, **options)
+            assert name != "sol_attn" or arguments[0].shape == arguments[1].shape  # it takes no fewer queries than keys
             called.add(name)
             return function(*arguments, **options)
 
@@ -73,10 +77,13 @@ def older_kitchen(monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "function"), [("sol", "sol_attn"), ("int8", "int8_attention")])
-def test_lossy_attention_on_the_older_kitchen(older_kitchen, kind, function):
+def test_lossy_attention_on_the_older_kitchen(older_kitchen, monkeypatch, kind, function):
+    monkeypatch.setattr(kernel_cache, "_chosen", {})
+    config = replace(TINY, attention_head_dim=128)
+    kernels = kernel_cache.choose_kernels(CPU, config, "bf16", kind, Progress(), weighted=True)
     q, k, v = RandomTensors(CPU).normal(130, 3, 2, 128).unbind(1)
     key_bias = torch.zeros(130).index_fill_(0, torch.tensor([3, 4]), 4.0)
-    plain, biased = (KernelSet(attention=kind).attend(q, k, v, bias) for bias in (None, key_bias))
+    plain, biased = (kernels.attend(q, k, v, bias) for bias in (None, key_bias))
     by_head = [part.float().transpose(0, 1) for part in (q, k, v)]
     for found, mask in ((plain, None), (biased, key_bias[None])):
         expected = F.scaled_dot_product_attention(*by_head, attn_mask=mask).transpose(0, 1)

@@ -17,7 +17,7 @@ from h3_kiln.api.cli import tune
 from h3_kiln.api.diagnostics import tuning
 from h3_kiln.engine.formats import PRECISIONS
 from h3_kiln.engine.formats.base import Scaled
-from h3_kiln.engine.kernels import attention, compiler, pointwise, probes, table, trial
+from h3_kiln.engine.kernels import attention, compiler, pointwise, probes, table, trial, weighted_attention
 from h3_kiln.engine.kernels.kernel_set import KernelSet
 from h3_kiln.engine.kernels.table import Target
 from h3_kiln.engine.kernels.vae_ops import DecoderShape
@@ -164,6 +164,26 @@ def test_a_kernel_that_poisons_the_device_is_named_and_then_left_out(home, monke
     monkeypatch.setattr(kernel_settings, "versions", lambda: {"torch": "a later one"})
     with pytest.raises(KilnError, match="crashed"):
         restart()
+
+
+def test_a_wrong_log_sum_exp_sets_a_backend_aside_only_for_prompt_weights(monkeypatch):
+    def sdpa(weighted):
+        kernel_cache._chosen.clear()
+        return choose_kernels(CPU, TINY, "bf16", "exact", Progress(), weighted=weighted).sdpa
+
+    assert sdpa(weighted=True) == "native"
+    real = weighted_attention._with_log_sum
+
+    def in_base_2(backend, *arguments):
+        attended = real(backend, *arguments)
+        return (
+            attended._replace(log_sum=attended.log_sum * 1.44)
+            if len(arguments) == 3 and backend == "native"
+            else attended
+        )
+
+    monkeypatch.setattr(weighted_attention, "_with_log_sum", in_base_2)
+    assert (sdpa(weighted=False), sdpa(weighted=True)) == ("native", "widened")
 
 
 class Broken(pointwise.Eager):
