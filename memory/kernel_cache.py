@@ -57,11 +57,13 @@ def choose_kernels(
     lora: bool = False,
     weighted: bool = False,
     vae: Mapping[str, Any] | None = None,
+    meanwhile: contextlib.AbstractContextManager[None] | None = None,
 ) -> KernelSet:
     """The checked kernels for a transformer of that `config`, and for decoding with the VAE whose config is `vae`.
 
     Without `config`, `precision` is that of single linear layers. `forced`, from `describe`, overrides the settings.
     `lora` and `weighted` say that the job has a LoRA or prompt weights, whose kernels are then checked too.
+    `meanwhile` is entered around the checks, if any have to run.
     """
     target = Target(device, config, precision, lora, DecoderShape.of(vae) if vae else None, weighted)
     given = {slot: name for slot, name in (forced or {}).items() if slot in CHOICES}
@@ -69,7 +71,7 @@ def choose_kernels(
     tuned = kernel_settings.tuned(target)
     key = (target, attention, frozenset(wanted.items()), frozenset(tuned.items()))
     if key not in _chosen or not trial.graphs_are_loaded(target, _chosen[key]):
-        with checks(target, progress) as checker:
+        with meanwhile or contextlib.nullcontext(), checks(target, progress) as checker:
             _chosen[key] = checker.choose(attention, wanted, tuned)
     return _chosen[key]
 
