@@ -16,6 +16,7 @@ from ...engine.formats.gguf import TYPES
 from ...errors import KilnError
 from ..safetensors.header import (
     AGAIN,
+    DTYPES,
     MAX_SIDES,
     Catalogue,
     Entry,
@@ -40,16 +41,6 @@ _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI's converter reshapes tenso
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _TEXT = 8
 _ARRAY = 9
-_PLAIN = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-}
 
 Value = int | float | str | list[int] | None  # None for a list that was skipped
 
@@ -217,8 +208,8 @@ def _stored(file: File, tensor: _Listed, offset: int) -> tuple[Piece, Marker | N
     known = tensor.kind in GGML_QUANT_SIZES
     kind = GGMLQuantizationType(tensor.kind).name if known else f"type {tensor.kind}"
     count = math.prod(tensor.sides)
-    if kind in _PLAIN:
-        return Piece(file, offset, count, _PLAIN[kind]), None
+    if kind in DTYPES:  # the plain types have the same names in both formats
+        return Piece(file, offset, count, DTYPES[kind]), None
     if kind not in TYPES:
         raise KilnError(
             f"{file.path} stores {tensor.name:.100} as {kind}. H3 Kiln decodes {', '.join(TYPES)}: use a file in those."
