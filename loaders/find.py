@@ -155,7 +155,7 @@ class ModelFolders:
         for kind, name in sorted(missing.items()):
             if name == OFFICIAL or (published.comfy_file(kind, name) and relative_parts(name)):
                 fetched[kind] = name
-            else:
+            elif name.strip():
                 lines.append(
                     f"H3 Kiln cannot fetch {name:.200}: put it in {self._folder_for(kind)}, or choose another."
                 )
