@@ -7,10 +7,11 @@ import torch
 from ...engine.blocks.nvfp4_pass import Nvfp4Matrices
 from ...engine.formats import Nvfp4, matrix_from
 from ...engine.formats.base import scratch_bytes
-from ...engine.weights import Block, Matrix, Tensors, TransformerConfig
+from ...engine.weights import Block, Tensors, TransformerConfig
 from ..component import Component, Tick, Unit
 from ..handles import TransformerHandle
 from ..open import open_transformer
+from .blocks import leaves
 
 KIND = "nvfp4 weights"
 MATRICES = ("qkv", "out", "up")
@@ -48,8 +49,6 @@ def _dense(block: Block, name: str) -> torch.Tensor:
 
 
 def _assemble(tensors: Tensors) -> Nvfp4Matrices:
-    def matrix(name: str) -> Matrix:
-        own = {key.removeprefix(f"{name}."): tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
-        return matrix_from(own, {"format": Nvfp4.stored_as})
-
-    return Nvfp4Matrices(*map(matrix, MATRICES))
+    marker = {"format": Nvfp4.stored_as}
+    qkv, out, up = (matrix_from(leaves(tensors, f"{name}."), marker) for name in MATRICES)
+    return Nvfp4Matrices(qkv, out, up)
