@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from ..adapters import HADAMARD_RANK, RANK_MULTIPLE
 from ..kernels import weighted_attention
 from ..kernels.kernel_set import KernelSet
 from ..kernels.pointwise import Span
@@ -32,11 +31,10 @@ def _even_slices(start: int, stop: int) -> list[slice]:
 class FastBlocks:
     """A `BlockRunner` on the pack's own kernels."""
 
-    def __init__(self, config: TransformerConfig, layout: Layout, kernels: KernelSet, attend: Attend | None = None):
+    def __init__(self, config: TransformerConfig, layout: Layout, kernels: KernelSet) -> None:
         self.config = config
         self.layout = layout
         self.kernels = kernels
-        self.attend = attend
         self._rotary = kernels.ops.rotary(layout.cos, layout.sin, config.attention_head_dim)
         self._target_start = min(layout.target_start, layout.rows)
         self._all = self._chunks(0, layout.rows)
@@ -70,7 +68,6 @@ class FastBlocks:
 
     def __call__(self, x: Tensor, block: Block, modulation: Tensor, last: bool, attend: Attend | None = None) -> Tensor:
         """`attend` replaces this block's attention, and is given every row."""
-        attend = attend or self.attend
         modulation = modulation.contiguous()
         kind = EpiloguePass if EpiloguePass.serves(self.kernels, block) else BlockPass
         stages = kind(self.config, self.kernels, block, modulation)
@@ -92,14 +89,3 @@ class FastBlocks:
     def own_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The attention that `attend` replaces. Prompt weights are applied around either."""
         return self.kernels.attend(q, k, v)
-
-
-def branch_bytes(config: TransformerConfig, rows: int, rank: int, plain: bool) -> int:
-    """What adapters add. `rank` is the most that one layer's add up to, and `plain` means LoRAs alone."""
-    outputs = max(shape[0] for shape in config.matrix_shapes)
-    inputs = max(shape[1] for shape in config.matrix_shapes)
-    if plain:
-        chunk = min(rows, CHUNK_ROWS)
-        return 8 * (rank + RANK_MULTIPLE) * (outputs + inputs + chunk)
-    # A part's change in fp32 and in bf16, beside a decoded weight or the pieces of a LoHa.
-    return 16 * rows * inputs + 2 * outputs * config.hidden_size + 12 * max(HADAMARD_RANK, rank) * (outputs + inputs)
