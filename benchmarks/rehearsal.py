@@ -1,7 +1,8 @@
 """The whole model at its real size on fake CUDA tensors, with times modelled for a GB10. Nothing here is measured.
 
 Each operation takes the longer of its arithmetic and its memory traffic, at the rates in
-tests/support/fake_cuda/costs.py. The kernels are the default ones, and the weights are sparse files.
+tests/support/fake_cuda/costs.py. The kernels are the default ones, and the weights are sparse files. The blocks
+between a step's first and last are all alike, so by default one runs for all 48.
 """
 
 import argparse
@@ -15,7 +16,9 @@ import common
 import full_size
 import rehearsing
 from fake_cuda.recorder import Tally
-from rehearsing import PICTURE_STAGES, PROMPT_TOKENS, Report, new_prompt
+from rehearsing import MIDDLE, PICTURE_STAGES, PROMPT_TOKENS, Report, new_prompt
+
+from h3_kiln.engine.weights import RELEASED
 
 LARGE = {"width": 4096, "height": 4096}
 CASES: dict[str, dict[str, object]] = {
@@ -44,13 +47,17 @@ CASES: dict[str, dict[str, object]] = {
 WEIGHTED_TOKENS = 20
 
 
-def rehearse(folder: Path, case: str, forced: str) -> Report:
+def rehearse(folder: Path, layers: int, case: str, forced: str) -> Report:
     options = {"width": 2048, "height": 2048} | CASES[case]
     if "encoder" in options:
         options["encoder"] = rehearsing.write_comfy_encoder(folder, options["encoder"])
     if "prompt_weights" in options:
         options["prompt"] = f"({new_prompt(WEIGHTED_TOKENS)}:1.4){new_prompt(PROMPT_TOKENS - WEIGHTED_TOKENS)}"
     report = rehearsing.rehearse(folder, forced=forced, **options)
+    middle = report.tallies[MIDDLE]
+    times = (RELEASED.num_layers - 2) / (layers - 2)
+    middle.seconds *= times
+    middle.kernels = Counter({name: seconds * times for name, seconds in middle.kernels.items()})
     report.tallies["decoding"] = whole_decoding(folder, options["width"], forced)
     return report
 
@@ -76,7 +83,7 @@ def profile(report: Report) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=50)
+    parser.add_argument("--layers", type=int, choices=range(3, 51), default=3, metavar="3-50", help="blocks that run")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
     parser.add_argument("--kernels", default="", help="forced ones, as in H3_KILN_KERNELS")
     parser.add_argument("--profile", action="store_true", help="also list each case's kernels")
@@ -86,7 +93,7 @@ def main() -> None:
         os.environ["H3_KILN_CACHE_DIR"] = scratch
         folder = rehearsing.write(Path(scratch, "released"), args.layers)
         for case in args.cases:
-            report = rehearse(folder, case, args.kernels)
+            report = rehearse(folder, args.layers, case, args.kernels)
             prompt = report.total("seconds", "encoding")
             references = float(report.total("seconds", "encoding pictures"))
             decoding = report.total("seconds", "decoding")
@@ -94,7 +101,7 @@ def main() -> None:
             rows.append([case, prompt, references, report.sampling_seconds, decoding, report.seconds, faults])
             if args.profile:
                 print(f"{case}: {report.seconds:.2f} s. {profile(report)}", flush=True)
-    print(f"Modelled seconds on a GB10, with {args.layers} blocks")
+    print("Modelled seconds on a GB10")
     common.table(["case", "encoder", "references", "sampling", "decoding", "picture", "faults"], rows)
 
 

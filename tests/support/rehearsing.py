@@ -38,8 +38,9 @@ from h3_kiln.pipeline.request import Request
 
 PROMPT_TOKENS = 200
 STEPS = "steps"  # the part of sampling between the first block and the last
+MIDDLE = "middle blocks"  # taken out of that: the blocks between a step's first and last, which are all alike
 CHECKS = "checking kernels"
-PICTURE_STAGES = ("encoding", "encoding pictures", "sampling", STEPS, "decoding")
+PICTURE_STAGES = ("encoding", "encoding pictures", "sampling", STEPS, MIDDLE, "decoding")
 LORA_LAYERS = {"q": "attn.to_q", "k": "attn.to_k", "v": "attn.to_v", "out": "attn.to_out.0", "down": "ff.net.2"}
 
 
@@ -80,10 +81,13 @@ def gpu():
 class Following(Progress):
     wants_preview = True
 
+    def __init__(self, layers):
+        self.layers = layers
+
     def update(self, stage, done, total):
-        if stage == "sampling":
-            gpu().stage = STEPS if 0 < done < total else stage
-        elif stage == CHECKS:
+        if stage == "sampling" and 0 < done < total:
+            gpu().stage = MIDDLE if 0 < done % self.layers < self.layers - 1 else STEPS
+        elif stage in ("sampling", CHECKS):
             gpu().stage = stage
 
 
@@ -106,7 +110,7 @@ class Report:
 
     @property
     def sampling_seconds(self):
-        return self.total("seconds", "sampling", STEPS)
+        return self.total("seconds", "sampling", STEPS, MIDDLE)
 
     @property
     def seconds(self):
@@ -148,7 +152,7 @@ def rehearse(
     fake.restart()
     compiler.misses.clear()
     with fake.active(), mock.patch.dict(os.environ, H3_KILN_KERNELS=forced):
-        (result,) = LocalExecutor(device).run([job], Following())
+        (result,) = LocalExecutor(device).run([job], Following(transformer.config.num_layers))
     held = CACHE.describe()
     return Report(
         tallies=dict(fake.tallies),
