@@ -1,5 +1,6 @@
-"""LoRA and its relatives, each as a branch beside a linear layer. None forms a change as large as the weight."""
+"""LoRA and its relatives, each as a branch beside a linear layer, so that no weight has to be merged."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,7 +12,7 @@ Tensor = torch.Tensor
 Linear = Callable[[Tensor, Tensor], Tensor]
 RANK_MULTIPLE = 32  # of a joined LoRA, for the matmul's tiles
 HADAMARD_RANK = 512  # a LoHa is applied in pieces of about this rank
-NORM_COLUMNS = 512
+COLUMNS_AT_ONCE = 512  # where a change has to be formed
 
 
 class Base(NamedTuple):
@@ -51,6 +52,17 @@ class LowRank:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A whole matrix, as tools that extract a LoRA keep for some layers."""
+
+    matrix: Tensor
+    scale: float
+
+    def __call__(self, x: Tensor, linear: Linear, base: Base | None = None) -> Tensor:
+        return linear(x, self.matrix)
+
+
+@dataclass(frozen=True)
 class Hadamard:
     """LoHa: the elementwise product of two LoRAs, which is a LoRA with one rank for each pair of theirs."""
 
@@ -59,7 +71,8 @@ class Hadamard:
     scale: float
 
     def __call__(self, x: Tensor, linear: Linear, base: Base | None = None) -> Tensor:
-        (downs, other_down), (ups, other_up) = self.downs, self.ups
+        downs, other_down = self.downs
+        ups, other_up = self.ups
         step = max(1, HADAMARD_RANK // len(other_down))
         total = x.new_zeros(*x.shape[:-1], len(ups), dtype=torch.float32)
         for down, up in zip(downs.split(step), ups.split(step, dim=1), strict=True):
@@ -78,8 +91,10 @@ class Kronecker:
     scale: float
 
     def __call__(self, x: Tensor, linear: Linear, base: Base | None = None) -> Tensor:
-        size, (*early, final) = len(self.inner[-1]), self.outer
-        first, last = self.rows.start // size, -(-self.rows.stop // size)
+        *early, final = self.outer
+        size = len(self.inner[-1])  # each row of the outer factor makes this many
+        first = self.rows.start // size
+        last = math.ceil(self.rows.stop / size)
         y = x.unflatten(-1, (self.outer[0].shape[1], -1)).transpose(-1, -2)
         for matrix in (*early, final[first:last]):
             y = linear(y, matrix)
@@ -101,18 +116,33 @@ class Decomposed:
     def __call__(self, x: Tensor, linear: Linear, base: Base | None = None) -> Tensor:
         assert base
         if self.by_column:
-            rest, gained = ((x * gain).to(x.dtype) for gain in (self.gain - 1, self.gain))
+            rest = (x * (self.gain - 1)).to(x.dtype)
+            gained = (x * self.gain).to(x.dtype)
             return linear(rest, base.weight()).add_(self.change(gained, linear), alpha=self.change.scale)
         changed = self.change(x, linear) * (self.gain * self.change.scale)
         return changed.addcmul_(base.output, self.gain - 1).to(x.dtype)
 
 
+def _transposed_change(change: Branch, some: Tensor, columns: int) -> Tensor:
+    """Some columns of a branch's change, as fp32 rows. They are its answer to those rows of the identity."""
+    identity = some[:, None] == torch.arange(columns, device=some.device)
+    return change(identity.float(), cast_linear).mul(change.scale)
+
+
+def as_matrix(change: Branch, columns: int, device: torch.device) -> Tensor:
+    """A branch's whole change, [rows, columns] in fp32. It is for small layers."""
+    pieces = torch.arange(columns, device=device).split(COLUMNS_AT_ONCE)
+    return torch.cat([_transposed_change(change, some, columns) for some in pieces]).T
+
+
 def squared_norms(weight: Tensor, change: Branch, by_column: bool) -> Tensor:
-    """Of each row or column of the changed weight. A branch's answer to the identity is its change, transposed."""
-    columns, sums = torch.arange(weight.shape[1], device=weight.device), []
-    for some, part in zip(columns.split(NORM_COLUMNS), weight.split(NORM_COLUMNS, dim=1), strict=True):
-        changed = change((some[:, None] == columns).float(), cast_linear).mul(change.scale).add_(part.T)
-        sums.append(changed.square_().sum(int(by_column)))
+    """Of each row or column of the changed weight."""
+    columns = weight.shape[1]
+    pieces = torch.arange(columns, device=weight.device).split(COLUMNS_AT_ONCE)
+    sums = []
+    for some, part in zip(pieces, weight.split(COLUMNS_AT_ONCE, dim=1), strict=True):
+        changed = _transposed_change(change, some, columns).add_(part.T)
+        sums.append(changed.square_().sum(1 if by_column else 0))
     return torch.cat(sums) if by_column else torch.stack(sums).sum(0)
 
 
@@ -121,11 +151,16 @@ def joined(branches: Sequence[Sequence[Branch]]) -> LowRank | None:
     found = [(part, each) for part, own in enumerate(branches) for each in own if isinstance(each, LowRank)]
     if not found:
         return None
-    downs, starts, rank = {id(each.down): each.down for _, each in found}, {}, 0  # a fused layer's parts share theirs
+    downs = {id(each.down): each.down for _, each in found}  # a fused layer's parts share theirs
+    starts = {}
+    rank = 0
     for key, down in downs.items():
-        starts[key], rank = rank, rank + len(down)
-    down = torch.cat([*downs.values(), down.new_zeros(-rank % RANK_MULTIPLE, down.shape[1])])
-    up = down.new_zeros(len(branches), len(found[0][1].up), len(down))
+        starts[key] = rank
+        rank += len(down)
+    first = found[0][1]
+    padding = first.down.new_zeros(-rank % RANK_MULTIPLE, first.down.shape[1])
+    down = torch.cat([*downs.values(), padding])
+    up = down.new_zeros(len(branches), len(first.up), len(down))
     for part, each in found:
         up[part].narrow(1, starts[id(each.down)], len(each.down)).add_(each.up, alpha=each.scale)
     return LowRank(down, up.flatten(0, 1), 1.0)

@@ -1,13 +1,19 @@
-from typing import Any
+"""H3 Kiln LoRA."""
+
+from typing import TYPE_CHECKING
 
 from comfy_api.latest import io
 
 from ..loaders.lora.adapter import with_lora
+from ..loaders.lora.settings import own_config
 from ..loaders.open import QKV_ORDERS
 from .host import folders
 from .host.node import Node
 from .host.progress import NodeProgress
 from .sockets import CATEGORY, TransformerType
+
+if TYPE_CHECKING:  # it imports diffusers, and ComfyUI imports this file as it starts
+    from ..loaders.handles import TransformerHandle
 
 
 class H3KilnLoRA(Node):
@@ -23,8 +29,8 @@ class H3KilnLoRA(Node):
                 io.Combo.Input(
                     "lora",
                     folders.model_folders().names("lora"),
-                    tooltip="A file in models/loras, with diffusers, ComfyUI, kohya or DiffSynth keys. A few-step "
-                    "LoRA such as pDMD also needs H3 Kiln Schedule.",
+                    tooltip="A file in models/loras, with diffusers, ComfyUI, kohya or DiffSynth keys. The "
+                    "published pDMD LoRAs bring their own schedule.",
                 ),
                 io.Float.Input(
                     "strength",
@@ -40,8 +46,8 @@ class H3KilnLoRA(Node):
                     default="auto",
                     optional=True,
                     advanced=True,
-                    tooltip="The row order of a fused qkv. auto is stacked, but interleaved for DiffSynth files. "
-                    "Choose stacked for a DiffSynth LoRA that was trained on Comfy-Org's files.",
+                    tooltip="The row order of a fused qkv. auto is stacked, but a DiffSynth file does not show its "
+                    "order: choose interleaved if it was trained on MiniMax's own weights, stacked if on Comfy-Org's.",
                 ),
             ],
             outputs=[TransformerType.Output(display_name="transformer", tooltip="For the Sampler, or another LoRA.")],
@@ -53,11 +59,18 @@ class H3KilnLoRA(Node):
         return folders.validate_name("lora", lora)
 
     @classmethod
-    def fingerprint_inputs(cls, lora: str | None = None, **_: Any) -> object:
-        return folders.files_of("lora", lora)
+    def fingerprint_inputs(cls, lora: str | None = None, **_: object) -> object:
+        files = folders.files_of("lora", lora)
+        if not isinstance(files, str):
+            return files
+        # Another file in its folder changes whose the adapter_config.json is.
+        config = own_config(folders.model_folders().find("lora", lora or "").path)
+        return f"{files} {config}"
 
     @classmethod
-    def execute(cls, transformer: Any, lora: str = "", strength: float = 1.0, qkv_order: str = "auto") -> io.NodeOutput:
+    def execute(
+        cls, transformer: "TransformerHandle", lora: str = "", strength: float = 1.0, qkv_order: str = "auto"
+    ) -> io.NodeOutput:
         progress = NodeProgress()
         changed = with_lora(transformer, folders.model_folders().find("lora", lora), strength, qkv_order, progress.warn)
         return io.NodeOutput(changed, ui=progress.ui())

@@ -1,104 +1,100 @@
-"""LoRAs as branches beside the base layers. Merging would round part of the effect away and change the base weights."""
+"""LoRAs as branches beside the blocks' layers. Merging would round part of the effect away and change base weights."""
 
+import functools
 import logging
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
 
-from ...engine.adapters import Branch, Decomposed, Hadamard, Kronecker, LowRank, squared_norms
-from ...engine.weights import Block, Tensors, TransformerConfig, Weights
+from ...engine.adapters import Branch, Decomposed, squared_norms
+from ...engine.weights import Block, Tensors, Weights
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, digest
 from ..find import Location
 from ..open import QKV_ORDERS, check_choice
-from ..safetensors.header import Header, read_header
-from ..safetensors.reader import read
-from ..single_file.identify import what_is
-from .keys import FUSED, Layer, changes_a_linear, layers_in
-from .settings import Settings
+from ..safetensors.header import File
+from .changes import SMALLEST_NORM, UNIT, Placed, branch_of
+from .contents import check_fit, check_order, contents_of, is_fused_qkv
+from .keys import LORA, MAGNITUDE, Layer
+from .recognition import few_step_of
+from .source import Source, read_stored
+from .targets import ADALN, STEM, TIME, targets_of
+from .time_embedding import with_time_layers
 
 if TYPE_CHECKING:  # it imports diffusers, and ComfyUI imports this file as it starts
     from ..handles import TransformerHandle
 
-_UNIT = "matrices"
-_PDMD_SIZES = {1_383_680_256: "pdmd_image", 1_383_680_648: "pdmd_video", 1_956_194_168: "pdmd_video"}
-_FEW_STEPS = re.compile(r"dmd|turbo|lightning|lightx2v|(?<![a-z0-9])[1-8][-_ ]?(steps?|nfe)(?![a-z])", re.IGNORECASE)
+_GAIN = "gain"
+_MERGING_COPIES = 4  # of a weight in fp32, while a layer is merged into it
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class Lora:
-    location: Location
+    location: Location | None  # None if a node handed over tensors that are not a whole file's
     strength: float
     qkv_order: str  # as the user gave it
     component: Component
-    layers: Mapping[str, Sequence[Layer]] = field(repr=False)  # by unit
-    scales: Mapping[str, float] = field(repr=False)  # by layer
+    layers: Mapping[str, Sequence[Placed]] = field(repr=False)  # by the transformer's unit
     few_step: str | None = None
 
     @property
+    def all_placed(self) -> list[Placed]:
+        return [placed for own in self.layers.values() for placed in own]
+
+    @functools.cached_property
+    def _on_block_linears(self) -> list[Placed]:
+        return [placed for placed in self.all_placed if placed.target.is_block_linear]
+
+    @property
     def plain(self) -> bool:
-        return all(
-            each.kind == "LoRA" and "magnitude" not in each.tensors for own in self.layers.values() for each in own
-        )
+        return all(placed.layer.kind == LORA and not placed.layer.decomposed for placed in self._on_block_linears)
 
     @property
     def rank(self) -> int:
-        return max((each.rank or 0) * 3 // len(each.parts) for own in self.layers.values() for each in own)
+        # Three LoRAs on q, k and v are joined into one.
+        ranks = ((placed.layer.rank or 0) * 3 // len(placed.target.parts) for placed in self._on_block_linears)
+        return max(ranks, default=0)
 
     def branches(self, weights: Weights, unit: str, block: Block) -> Iterator[tuple[str, Branch]]:
-        tensors = weights.get(_UNIT)
-        for layer in self.layers.get(unit, ()):
-            scale, key = self.scales[layer.name], f"{layer.name}.gain"
-            if "magnitude" not in layer.tensors:
-                yield from _changes(layer, tensors, scale * self.strength).items()
+        for placed in self.layers.get(unit, ()):
+            layer = placed.layer
+            if not placed.target.is_block_linear:
                 continue
-            changes, by_column = _changes(layer, tensors, scale), _by_column(layer)
-            if key not in tensors:  # it needs the base weights, so it is worked out at the first use and then kept
-                norms = torch.stack([squared_norms(block.weight(part), changes[part], by_column) for part in changes])
-                norms = norms.sum(0, keepdim=True).expand_as(norms) if by_column else norms
-                tensors[key] = tensors[f"{layer.name}.magnitude"].view(-1, norms.shape[1]) / norms.sqrt().clamp(
-                    min=1e-12
-                )
-            for (part, change), gain in zip(changes.items(), tensors[key], strict=True):
-                yield part, Decomposed(change, gain, by_column, self.strength)
+            if not layer.decomposed:
+                yield from _branches_by_part(placed, weights, layer.scale * layer.strength).items()
+                continue
+            changes = _branches_by_part(placed, weights, layer.scale)
+            gains = _gains(placed, weights, changes, block)
+            for (part, change), gain in zip(changes.items(), gains, strict=True):
+                yield part, Decomposed(change, gain, layer.by_column, layer.strength)
 
 
-def _by_column(layer: Layer) -> bool:
-    return layer.tensors["magnitude"].shape[:-1] == (1,)
+def _branches_by_part(placed: Placed, weights: Weights, scale: float) -> dict[str, Branch]:
+    tensors = placed.tensors(weights)
+    size = placed.target.shape[0] // len(placed.target.parts)
+    return {
+        part: branch_of(placed.layer, tensors, slice(index * size, (index + 1) * size), scale)
+        for index, part in enumerate(placed.target.parts)
+    }
 
 
-def _changes(layer: Layer, tensors: Tensors, scale: float) -> dict[str, Branch]:
-    """By part."""
-    first, *second = ([tensors[f"{layer.name}.{role}"] for role in factor] for factor in layer.factors)
-    size, changes = _shape(layer)[0] // len(layer.parts), dict[str, Branch]()
-    for index, part in enumerate(layer.parts):
-        rows = slice(index * size, (index + 1) * size)
-        if layer.kind == "LoRA":
-            changes[part] = LowRank(first[0], first[1][rows], scale)
-        elif layer.kind == "LoHa":
-            changes[part] = Hadamard((first[0], second[0][0]), (first[1][rows], second[0][1][rows]), scale)
-        else:
-            changes[part] = Kronecker(first, second[0], range(rows.start, rows.stop), scale)
-    return changes
-
-
-def _shape(layer: Layer) -> tuple[int, ...]:
-    """Of the change that it makes. Empty if its matrices do not fit each other."""
-    shapes = []
-    for factor in layer.factors:
-        first, last = (layer.tensors[role].shape for role in (factor[0], factor[-1]))
-        if len(first) != 2 or len(last) != 2 or not all(first) or (len(factor) == 2 and first[0] != last[1]):
-            return ()
-        shapes.append((last[0], first[1]))
-    if layer.kind == "LoKr":
-        return tuple(map(math.prod, zip(*shapes, strict=True)))
-    return shapes[0] if shapes[0] == shapes[-1] else ()
+def _gains(placed: Placed, weights: Weights, changes: Mapping[str, Branch], block: Block) -> torch.Tensor:
+    """A DoRA's, for each part. They need the base weights, so they are worked out at the first use and then kept."""
+    held = weights.get(UNIT)
+    key = f"{placed.key}.{_GAIN}"
+    if key not in held:
+        by_column = placed.layer.by_column
+        norms = torch.stack([squared_norms(block.weight(part), change, by_column) for part, change in changes.items()])
+        if by_column:  # a column runs through all the parts
+            norms = norms.sum(0, keepdim=True).expand_as(norms)
+        magnitudes = held[f"{placed.key}.{MAGNITUDE}"].view(-1, norms.shape[1])
+        held[key] = magnitudes / norms.sqrt().clamp(min=SMALLEST_NORM)
+    return held[key]
 
 
 def with_lora(
@@ -109,104 +105,117 @@ def with_lora(
     warn: Callable[[str], None] = log.warning,
 ) -> "TransformerHandle":
     """The same transformer with one more LoRA. The file is checked at any strength, but strength 0 adds nothing."""
-    if isinstance(strength, bool) or not isinstance(strength, int | float) or not math.isfinite(strength):
-        raise KilnError(f"A LoRA's strength must be a finite number, not {strength!r}.")
+    _check_strength(strength)
     check_choice("qkv_order", qkv_order, QKV_ORDERS)
-    header, config, name = read_header(location.path), handle.config, location.name
-    (layers, strays), units = layers_in(header), {*config.block_units, *config.refiner_units}
-    if not layers and (known := what_is(header.tensors)):
-        raise KilnError(f"{name} is not a LoRA. It is {known.name}. {known.remedy}")
-    for key in filter(changes_a_linear, strays):
-        if not key.endswith(".alpha"):
-            raise KilnError(f"{name} has {key:.160}, which H3 Kiln cannot apply. Use a LoRA, DoRA, LoKr or LoHa.")
-    if not (matched := [layer for layer in layers if layer.unit in units]):
-        example = f", such as {next(iter(header.tensors))[:120]}," if header.tensors else ""
-        raise KilnError(
-            f"None of the {len(header.tensors)} keys of {name}{example} matches a layer that a LoRA can change. "
-            "Use a LoRA that was trained on MiniMax-H3-Image."
-        )
-    for layer in matched:
-        _check_shape(layer, config, name)
-    settings = Settings.of(header, matched, warn)
+    source = Source.of_file(location.name, location.path)
+    contents = contents_of(source, warn)
+    check_fit(source.name, contents.layers, targets_of(handle))
     if strength == 0:
         return handle
-    if left := [layer.name for layer in layers if layer.unit not in units] + strays:
-        warn(
-            f"{name}: {len(matched)} of {len(matched) + len(left)} layers and other keys were applied. Left out: "
-            f"{', '.join(left[:3])}{f' and {len(left) - 3} more' if len(left) > 3 else ''}. Only the attention and "
-            "feed-forward layers of the blocks and the token refiner take LoRAs, so the effect will differ."
-        )
-    groups = config.num_attention_heads if _interleaved(matched, qkv_order, name, warn) else 1
-    by_unit: dict[str, list[Layer]] = {}
-    for layer in matched:
-        swapped = settings.gate_first and layer.parts == ("value", "gate")
-        by_unit.setdefault(str(layer.unit), []).append(replace(layer, parts=layer.parts[::-1]) if swapped else layer)
-    # A DoRA's gains are kept with its tensors, and depend on the base weights.
-    base = handle.component.key if any("magnitude" in layer.tensors for layer in matched) else None
-    options = digest(groups, [layer.name for layer in matched], base)
-    component = Component(
-        "lora", name, "bf16", (header.file, *settings.files), {_UNIT: _unit(matched, groups, name)}, options
-    )
-    lora = Lora(
-        location, float(strength), qkv_order, component, by_unit, settings.scales, _few_step(name, header, matched)
-    )
-    return replace(handle, adapters=(*handle.adapters, lora))
+    check_order(source.name, contents.layers, qkv_order)
+    if contents.encoder_layers:
+        warn(f"{source.name} also has {contents.encoder_layers} layers for a text encoder, which takes no LoRA.")
+    layers = [replace(layer, strength=float(strength)) for layer in contents.layers]
+    files = [file for file in (source.file, contents.config) if file]
+    groups = handle.config.num_attention_heads if qkv_order == "interleaved" else 1
+    lora = _lora(handle, source.name, layers, files, groups)
+    return _added(handle, replace(lora, location=location, qkv_order=qkv_order, few_step=few_step_of(source)))
 
 
-def _interleaved(layers: Sequence[Layer], qkv_order: str, name: str, warn: Callable[[str], None]) -> bool:
-    fused = [layer for layer in layers if layer.parts == FUSED]
-    if qkv_order == "interleaved" and any(layer.kind == "LoKr" for layer in fused):
-        raise KilnError(f"{name} is a LoKr, whose qkv rows cannot be reordered. Set qkv_order to auto.")
-    if qkv_order == "auto" and any(layer.peft and layer.kind == "LoRA" for layer in fused):
-        warn(
-            f"{name} is a DiffSynth LoRA, whose qkv order cannot be told from the file. It was read as interleaved, "
-            "which fits training on the official weights. If it was trained on Comfy-Org's, set qkv_order to stacked."
-        )
-        return True
-    return qkv_order == "interleaved"
+def with_layers(
+    handle: "TransformerHandle", name: str, layers: Sequence[Layer], few_step: str | None = None
+) -> "TransformerHandle":
+    """The same transformer with layers that are in memory, each at its own scale and strength."""
+    for layer in layers:
+        _check_strength(layer.strength * layer.scale)
+    check_fit(name, layers, targets_of(handle))
+    acting = [layer for layer in layers if layer.strength != 0]
+    if not acting:
+        return handle
+    return _added(handle, replace(_lora(handle, name, acting, files=[], groups=1), few_step=few_step))
 
 
-def _check_shape(layer: Layer, config: TransformerConfig, name: str) -> None:
-    rows, columns = config.part_shapes[layer.parts[0]]
-    rows, matrices = rows * len(layer.parts), {role: e for role, e in layer.tensors.items() if role != "alpha"}
-    magnitude = matrices["magnitude"].shape if "magnitude" in matrices else (rows,)
-    if _shape(layer) != (rows, columns) or magnitude not in ((rows,), (rows, 1), (1, columns)):
-        found = " and ".join(str(list(entry.shape)) for entry in matrices.values())
-        raise KilnError(
-            f"{name} was made for another model: {layer.name} has matrices of {found}, and this transformer's layer "
-            f"is {[rows, columns]}. Use a LoRA trained on it."
-        )
-    if not all(entry.dtype.is_floating_point for entry in matrices.values()):
-        raise KilnError(f"{name} is quantised to integers, which H3 Kiln does not read in a LoRA. Use its 16-bit form.")
+def _check_strength(strength: object) -> None:
+    if isinstance(strength, bool) or not isinstance(strength, int | float) or not math.isfinite(strength):
+        raise KilnError(f"A LoRA's strength must be a finite number, not {strength!r}.")
 
 
-def _few_step(name: str, header: Header, layers: Sequence[Layer]) -> str | None:
-    if known := _PDMD_SIZES.get(header.file.size):
-        return known
-    title = " ".join([name, *(header.metadata.get(key, "") for key in ("name", "ss_output_name", "modelspec.title"))])
-    # The video one's ComfyUI file joins three LoRAs of rank 128 in each qkv, and its diffusers file has a generic name.
-    ranks = {(layer.parts == FUSED, layer.rank) for layer in layers}
-    if ranks == {(True, 384), (False, 128)} or (ranks == {(False, 128)} and header.file.path.stem == "lora_model_0"):
-        return "pdmd_video"
-    if "pdmd" in title.lower():
-        return "pdmd_image" if "image" in title.lower() and "nfe" not in title.lower() else "pdmd_video"
-    return "unknown" if _FEW_STEPS.search(title) else None
+def _added(handle: "TransformerHandle", lora: Lora) -> "TransformerHandle":
+    handle = replace(handle, adapters=(*handle.adapters, lora))
+    if TIME not in lora.layers:
+        return handle
+    loras = [adapter for adapter in handle.adapters if isinstance(adapter, Lora)]
+    return with_time_layers(handle, [placed for each in loras for placed in each.layers.get(TIME, ())])
 
 
-def _unit(layers: Sequence[Layer], groups: int, name: str) -> Unit:
+def _lora(handle: "TransformerHandle", name: str, layers: Sequence[Layer], files: Sequence[File], groups: int) -> Lora:
     """A fused qkv is stored as `groups` runs of q, k and v rows."""
-    entries = {f"{each.name}.{role}": e for each in layers for role, e in each.tensors.items() if role != "alpha"}
-    dtypes = {key: torch.float32 if key.endswith(".magnitude") else torch.bfloat16 for key in entries}
+    targets = targets_of(handle)
+    all_placed = [Placed(layer, targets[str(layer.target)], str(index)) for index, layer in enumerate(layers)]
+    by_unit: dict[str, list[Placed]] = {}
+    for placed in all_placed:
+        by_unit.setdefault(placed.target.unit, []).append(placed)
+    options: list[object] = [groups, [layer.target for layer in layers]]
+    if any(layer.decomposed for layer in layers):  # its gains are kept with its tensors
+        options += [handle.component.key, [layer.scale for layer in layers]]
+    if not files:
+        options.append([_identity(layer) for layer in layers])
+    unit = _unit(name, all_placed, groups, _working_bytes(handle, all_placed))
+    component = Component("lora", name, "bf16", tuple(files), {UNIT: unit}, digest(*options))
+    strength = max((layer.strength for layer in layers), key=abs)
+    return Lora(None, strength, "auto", component, by_unit)
+
+
+def _identity(layer: Layer) -> list[object]:
+    """Of tensors in memory. A cached unit keeps them alive, so no others can get their ids.
+
+    The sum tells a tensor that was changed in place.
+    """
+    tensors = [tensor for tensor in layer.matrices.values() if isinstance(tensor, torch.Tensor)]
+    return [(id(tensor), float(tensor[:1].float().sum())) for tensor in tensors]
+
+
+def _working_bytes(handle: "TransformerHandle", all_placed: Sequence[Placed]) -> int:
+    """What a run holds for the layers outside the blocks: merged copies of the stem's, and the time embedder."""
+    in_stem = [math.prod(placed.target.shape) for placed in all_placed if placed.target.unit == STEM]
+    values = sum(in_stem) + _MERGING_COPIES * max(in_stem, default=0)
+    if any(placed.target.unit == ADALN for placed in all_placed):
+        values += sum(entry.count for entry in handle.time_embedding.layers.values())
+    return values * torch.float32.itemsize
+
+
+def _unit(name: str, all_placed: Sequence[Placed], groups: int, working_bytes: int) -> Unit:
+    stored = {}
+    dtypes = {}
+    gain_bytes = 0
+    for placed in all_placed:
+        for role, tensor in placed.layer.matrices.items():
+            key = f"{placed.key}.{role}"
+            stored[key] = tensor
+            large = placed.target.is_block_linear or placed.target.unit == ADALN
+            dtypes[key] = torch.bfloat16 if large and role != MAGNITUDE else torch.float32
+            if role == MAGNITUDE:
+                gain_bytes += len(placed.target.parts) * math.prod(tensor.shape) * torch.float32.itemsize
 
     def load(device: torch.device, tick: Tick) -> Tensors:
-        tensors = read(entries, device, dtypes)
-        for layer in (layer for layer in layers if layer.parts == FUSED and groups > 1):
-            by_row = ["magnitude"] if "magnitude" in layer.tensors and not _by_column(layer) else []
-            for key in (f"{layer.name}.{role}" for role in (*(factor[-1] for factor in layer.factors), *by_row)):
-                tensors[key] = tensors[key].unflatten(0, (groups, 3, -1)).transpose(0, 1).flatten(0, 2)
+        tensors = read_stored(stored, device, dtypes)
+        for placed in all_placed:
+            if groups > 1 and is_fused_qkv(placed.layer):
+                _stack_qkv(placed, tensors, groups)
         if not torch.stack([tensor.isfinite().all() for tensor in tensors.values()]).all():
             raise KilnError(f"{name} holds NaN or infinity, so its training diverged. Use an earlier save of it.")
         return tensors
 
-    sizes = [entry.count * (2 if dtypes[key] == torch.bfloat16 else 16) for key, entry in entries.items()]  # with gains
-    return Unit(sum(sizes), load, scratch=2 * max(sizes))
+    sizes = [math.prod(tensor.shape) * dtypes[key].itemsize for key, tensor in stored.items()]
+    return Unit(sum(sizes) + gain_bytes + working_bytes, load, scratch=2 * max(sizes))
+
+
+def _stack_qkv(placed: Placed, tensors: Tensors, groups: int) -> None:
+    """Puts the rows of an interleaved qkv in the order q, k, v."""
+    layer = placed.layer
+    by_row = [factor[-1] for factor in layer.form.factors]
+    if layer.decomposed and not layer.by_column:
+        by_row.append(MAGNITUDE)
+    for role in by_row:
+        key = f"{placed.key}.{role}"
+        tensors[key] = tensors[key].unflatten(0, (groups, 3, -1)).transpose(0, 1).flatten(0, 2)

@@ -1,22 +1,28 @@
 """What trainers keep beside an adapter's matrices: its scale, and the settings that change its meaning."""
 
-import contextlib
 import json
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...errors import KilnError
 from ..find import ADAPTER_CONFIG, SAFETENSORS
-from ..safetensors.header import File, Header, read_json
-from ..safetensors.reader import read
-from .keys import Layer
+from ..safetensors.header import File, read_json
+from .keys import ALPHA, BIAS, DIFFERENCE, Layer
+from .patterns import values_by_module
+from .source import Source, read_on_cpu
+from .targets import without_prefix
 
+PeftConfig = Mapping[str, Any]  # JSON, as peft writes it
+
+PEFT_FILE = "adapter_model"  # the stem that peft gives the file beside its config
+_ADAPTER_SUFFIXES = (*SAFETENSORS, ".bin", ".pt", ".pth", ".ckpt")
 _HEADER_ALPHAS = ("alpha", "lora_alpha", "network_alpha", "ss_network_alpha")
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False, "none": False}
 # peft's settings that make an adapter something else when they are on.
 _UNSUPPORTED = (
     "fan_in_fan_out",
@@ -31,99 +37,143 @@ _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 @dataclass(frozen=True)
 class Settings:
-    scales: dict[str, float]  # by layer
+    scales: dict[Layer, float]
     gate_first: bool  # the rows of diffusers' ff.net.0.proj are [gate; value]
-    files: tuple[File, ...] = ()
-
-    @classmethod
-    def of(cls, header: Header, layers: Sequence[Layer], warn: Callable[[str], None]) -> "Settings":
-        """A layer's own alpha counts first, then peft's settings in the header or beside the file, then the header."""
-        try:
-            saved = json.loads(header.metadata.get("lora_adapter_metadata", "{}"))
-            peft, files = {key.removeprefix("transformer."): value for key, value in saved.items()}, list[File]()
-            stored = {layer.name: layer.tensors["alpha"] for layer in layers if "alpha" in layer.tensors}
-            own = {name: float(value) for name, value in read(stored, torch.device("cpu"), torch.float64).items()}
-            if not own and "lora_alpha" not in peft and (beside := _beside(header, layers, warn)):
-                peft, files = beside | peft, [File.at(header.file.path.with_name(ADAPTER_CONFIG))]
-            _check_meaning(header, peft, layers)
-            if not own and not peft.keys() & {"lora_alpha", "alpha"}:
-                peft |= _header_alpha(header, layers, warn)
-            # As in diffusers, nothing else counts in a file that has alphas of its own.
-            scales = {layer.name: _own_scale(layer, own) if own else _scale(layer, peft) for layer in layers}
-            order = str(peft.get("swiglu_gate_first", header.metadata.get("swiglu_gate_first", False))).lower()
-            gate_first = {"true": True, "1": True, "false": False, "0": False, "none": False}.get(order)
-            if gate_first is None:
-                raise ValueError(f"swiglu_gate_first is {order!r}")
-        except KilnError:
-            raise
-        except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-            raise KilnError(
-                f"{header.file.path} states its settings or its alpha in a form that cannot be read ({error!s:.100}). "
-                "Mend the file's metadata, or export it again."
-            ) from error
-        for name in (name for name, scale in scales.items() if not math.isfinite(scale)):
-            raise KilnError(f"{header.file.path}: the alpha of {name} is not a finite number. Export it again.")
-        return cls(scales, gate_first, tuple(files))
+    config: File | None  # the adapter_config.json that was used
 
 
-def _beside(header: Header, layers: Sequence[Layer], warn: Callable[[str], None]) -> dict[str, Any]:
-    """In a shared folder the config may be another file's, so its ranks must fit."""
-    path = header.file.path
-    if not (config := path.with_name(ADAPTER_CONFIG)).exists():
-        return {}
-    found = read_json(config)
-    for layer in layers:
-        if layer.rank and (rank := _rank(layer, found)) not in (None, layer.rank):
-            warn(f"{ADAPTER_CONFIG} beside {path.name} is for rank {rank}, not {layer.rank}, so it was not used.")
-            return {}
-    others = (other for other in path.parent.iterdir() if other != path and other.suffix.lower() in SAFETENSORS)
-    if path.stem != "adapter_model" and any(others):
-        warn(f"{path.name} takes its scale from the {ADAPTER_CONFIG} beside it. If that is another file's, move it.")
-    return found
-
-
-def _check_meaning(header: Header, peft: Mapping[str, Any], layers: Sequence[Layer]) -> None:
-    wrong = {key: bool(peft.get(key)) for key in _UNSUPPORTED} | {
-        "peft_type": str(peft.get("peft_type") or "lora").lower() not in ("lora", "loha", "lokr"),
-        "init_lora_weights": str(peft.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE),
-        "use_dora": bool(peft.get("use_dora")) and not any("magnitude" in layer.tensors for layer in layers),
-    }
-    for key in filter(wrong.get, wrong):
-        why = "but holds no magnitudes" if key == "use_dora" else "which H3 Kiln cannot apply"
+def read_settings(source: Source, layers: Sequence[Layer], warn: Callable[[str], None]) -> Settings:
+    """A layer's own alpha counts first, then peft's settings in the header or beside the file, then the header."""
+    scaled = [layer for layer in layers if layer.kind not in (DIFFERENCE, BIAS)]
+    try:
+        settings = _read(source, scaled, warn)
+    except KilnError:
+        raise
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise KilnError(
-            f"{header.file.path} has {key} = {peft[key]!r:.60}, {why}. Export it as a LoRA, DoRA, LoKr or LoHa of "
-            "the unchanged model."
-        )
+            f"{source.name} states its settings or its alpha in a form that cannot be read ({error!s:.100}). "
+            "Mend the file's metadata, or export it again."
+        ) from error
+    for layer, scale in settings.scales.items():
+        if not math.isfinite(scale):
+            raise KilnError(f"{source.name}: the alpha of {layer.name} is not a finite number. Export it again.")
+    return settings
 
 
-def _header_alpha(header: Header, layers: Sequence[Layer], warn: Callable[[str], None]) -> dict[str, float]:
-    stated = {key: float(header.metadata[key]) for key in _HEADER_ALPHAS if header.metadata.get(key, "None") != "None"}
-    if len(set(stated.values())) > 1 and all(map(math.isfinite, stated.values())):
+def own_config(path: Path) -> Path | None:
+    """The adapter_config.json beside that file, if it is the file's: peft's own file, or the only one in its folder."""
+    config = path.with_name(ADAPTER_CONFIG)
+    if not config.exists():
+        return None
+    if path.stem.lower() == PEFT_FILE or len(_adapters_in(path.parent)) <= 1:
+        return config
+    return None
+
+
+def _adapters_in(folder: Path) -> list[Path]:
+    """Without hidden files, such as macOS leaves beside each, and without the state that trainers save."""
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    weights = (path for path in visible if path.suffix.lower() in _ADAPTER_SUFFIXES)
+    return [path for path in weights if not path.stem.startswith(("optimizer", "scheduler", "rng_", "training_args"))]
+
+
+def _read(source: Source, layers: Sequence[Layer], warn: Callable[[str], None]) -> Settings:
+    saved = json.loads(source.metadata.get("lora_adapter_metadata", "{}"))
+    peft = {key.removeprefix("transformer."): value for key, value in saved.items()}
+    alphas = read_on_cpu(
+        {layer.name: layer.tensors[ALPHA] for layer in layers if ALPHA in layer.tensors}, torch.float64
+    )
+    config = None
+    if source.file and not alphas and "lora_alpha" not in peft:
+        config = _fitting_config(source.file.path, layers, warn)
+    if config:
+        peft = read_json(config.path) | peft
+    _check_meaning(source.name, peft, layers)
+    if alphas:  # as in diffusers, nothing else counts in a file that has alphas of its own
+        scales = {layer: _own_scale(layer, alphas) for layer in layers}
+    else:
+        if not peft.keys() & {"lora_alpha", "alpha"}:
+            peft["alpha"] = _header_alpha(source)
+        scales = _peft_scales(peft, layers)
+    order = str(peft.get("swiglu_gate_first", source.metadata.get("swiglu_gate_first", False))).lower()
+    if order not in _TRUTHS:
+        raise ValueError(f"swiglu_gate_first is {order!r}")
+    return Settings(scales, _TRUTHS[order], config)
+
+
+def _fitting_config(path: Path, layers: Sequence[Layer], warn: Callable[[str], None]) -> File | None:
+    if not path.with_name(ADAPTER_CONFIG).exists():
+        return None
+    config = own_config(path)
+    if config is None:
+        if not any(other.stem.lower() == PEFT_FILE for other in _adapters_in(path.parent)):
+            warn(
+                f"The {ADAPTER_CONFIG} beside {path.name} lies among several LoRAs, and was not used. If it is this "
+                "one's, move the two into a folder of their own."
+            )
+        return None
+    for layer, rank in _stated_ranks(read_json(config), layers).items():
+        if not layer.rank or rank in (None, layer.rank):
+            continue
+        mismatch = f"The {ADAPTER_CONFIG} beside {path.name} is for rank {rank}, not {layer.rank}"
+        if path.stem.lower() == PEFT_FILE:  # peft keeps the scale nowhere else
+            raise KilnError(f"{mismatch}, so the LoRA's scale is unknown. Put the LoRA's own config there.")
+        warn(f"{mismatch}, so it is another LoRA's and was not used.")
+        return None
+    return File.at(config)
+
+
+def _check_meaning(name: str, peft: PeftConfig, layers: Sequence[Layer]) -> None:
+    wrong = [key for key in _UNSUPPORTED if peft.get(key)]
+    if str(peft.get("peft_type") or "lora").lower() not in ("lora", "loha", "lokr"):
+        wrong.append("peft_type")
+    if str(peft.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+        wrong.append("init_lora_weights")
+    remedy = "Export it as a LoRA, DoRA, LoKr or LoHa of the unchanged model."
+    if wrong:
+        raise KilnError(f"{name} has {wrong[0]} = {peft[wrong[0]]!r:.60}, which H3 Kiln cannot apply. {remedy}")
+    if peft.get("use_dora") and not any(layer.decomposed for layer in layers):
+        raise KilnError(f"{name} has use_dora = {peft['use_dora']!r:.60}, but holds no magnitudes. {remedy}")
+
+
+def _header_alpha(source: Source) -> float | None:
+    metadata = source.metadata
+    stated = {key: float(metadata[key]) for key in _HEADER_ALPHAS if metadata.get(key, "None") != "None"}
+    values = set(stated.values())
+    if len(values) > 1:
         both = " and ".join(f"{key} = {value:g}" for key, value in stated.items())
-        raise KilnError(f"{header.file.path} has {both} in its header. Remove the wrong one, or export it again.")
-    if stated and len({layer.rank for layer in layers}) > 1:
-        warn(f"{header.file.path.name} has one {min(stated)} for layers of several ranks. Each is scaled by it / rank.")
-    return {"lora_alpha": stated.popitem()[1]} if stated else {}
+        raise KilnError(f"{source.name} has {both} in its header. Remove the wrong one, or export it again.")
+    return values.pop() if values else None
 
 
-def _own_scale(layer: Layer, alphas: Mapping[str, float]) -> float:
-    return alphas[layer.name] / layer.rank if layer.rank and layer.name in alphas else 1.0
+def _own_scale(layer: Layer, alphas: Mapping[str, torch.Tensor]) -> float:
+    if layer.rank and layer.name in alphas:
+        return float(alphas[layer.name]) / layer.rank
+    return 1.0
 
 
-def _by_pattern(layer: Layer, patterns: Mapping[str, Any] | None, otherwise: Any) -> Any:
-    for pattern, value in (patterns or {}).items():
-        with contextlib.suppress(re.error):
-            if re.fullmatch(rf"(.*\.)?({pattern})", layer.module):
-                return value
-    return otherwise
+def _by_pattern(
+    peft: PeftConfig, setting: str, layers: Sequence[Layer], otherwise: float | None
+) -> dict[Layer, float | None]:
+    modules = {layer: without_prefix(layer.name) for layer in layers}
+    values = values_by_module(setting, peft.get(setting) or {}, list(modules.values()))
+    return {layer: values.get(module, otherwise) for layer, module in modules.items()}
 
 
-def _rank(layer: Layer, peft: Mapping[str, Any]) -> int | None:
-    return _by_pattern(layer, peft.get("rank_pattern"), peft.get("r", peft.get("rank")))
+def _stated_ranks(peft: PeftConfig, layers: Sequence[Layer]) -> dict[Layer, float | None]:
+    return _by_pattern(peft, "rank_pattern", layers, peft.get("r", peft.get("rank")))
 
 
-def _scale(layer: Layer, peft: Mapping[str, Any]) -> float:
-    alpha = _by_pattern(layer, peft.get("alpha_pattern"), peft.get("lora_alpha", peft.get("alpha")))
-    if alpha is None or not (rank := layer.rank or _rank(layer, peft)):  # peft scales even a LoKr of whole factors
-        return 1.0
-    return float(alpha) / (math.sqrt(rank) if peft.get("use_rslora") else rank)
+def _peft_scales(peft: PeftConfig, layers: Sequence[Layer]) -> dict[Layer, float]:
+    alphas = _by_pattern(peft, "alpha_pattern", layers, peft.get("lora_alpha", peft.get("alpha")))
+    stated_ranks = _stated_ranks(peft, layers)
+    scales = {}
+    for layer, alpha in alphas.items():
+        rank = layer.rank or stated_ranks[layer]  # peft scales even a LoKr whose factors are whole
+        if alpha is None or not rank:
+            scales[layer] = 1.0
+        elif peft.get("use_rslora"):
+            scales[layer] = float(alpha) / math.sqrt(rank)
+        else:
+            scales[layer] = float(alpha) / rank
+    return scales

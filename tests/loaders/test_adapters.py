@@ -1,18 +1,23 @@
 """DoRA, LoKr, LoHa and every place that holds a scale. peft and lycoris write the files and merge their twins."""
 
 import copy
+import itertools
 import json
 import re
+import shutil
+import time
 
 import oracle
 import peft
 import pytest
 import torch
-from comfy_files import save, swapped
+from api_tools import noise
+from comfy_files import DIT_METADATA, save, swapped
 from lycoris.functional import loha, lokr
 from running import CPU, PROMPT, SMALL, at, encode, generate
 
 from h3_kiln.errors import KilnError
+from h3_kiln.loaders.lora import patterns
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.open import open_transformer, open_vae
 from h3_kiln.pipeline.request import Request
@@ -205,7 +210,7 @@ def test_alpha_gives_the_same_bytes_wherever_it_is_kept(bench, plain_lora, tmp_p
         ("lora_B.bias", {}, "lora_B.bias, which H3 Kiln cannot apply"),
         ("lora_mid.weight", {}, "lora_mid.weight, which"),
         ("oft_blocks", {}, "oft_blocks, which"),
-        ("diff", {}, "diff, which"),
+        ("set_weight", {}, "set_weight, which"),
         (None, {"fan_in_fan_out": True}, "fan_in_fan_out = True"),
         (None, {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights = 'pissa"),
         (None, {"peft_type": "ADALORA"}, "peft_type = 'ADALORA'"),
@@ -221,3 +226,143 @@ def test_what_changes_the_meaning_and_cannot_be_applied_is_refused_by_name(
     metadata = {"lora_adapter_metadata": json.dumps(settings), "alpha": "8", "lora_alpha": "8" if settings else "4"}
     with pytest.raises(KilnError, match=words):
         with_lora(bench.base, at(save(tmp_path / "style", plain_lora | extra, metadata)), 1)
+
+
+def scale_of(bench, path, warn=pytest.fail):
+    (lora,) = with_lora(bench.base, at(path), 1, warn=warn).adapters
+    (scale,) = {placed.layer.scale for placed in lora.all_placed}
+    return scale
+
+
+def test_adapter_config_belongs_to_adapter_model_or_to_a_lone_file(bench, plain_lora, tmp_path):
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps({"r": 32, "lora_alpha": 256}))
+    style = save(tmp_path / "style.safetensors", plain_lora)
+    for no_lora in ("._style.safetensors", "optimizer.pt", "README.md"):
+        (tmp_path / no_lora).touch()
+    assert scale_of(bench, style) == 8
+
+    save(tmp_path / "other.SAFETENSORS", plain_lora)
+    warnings = []
+    assert scale_of(bench, style, warnings.append) == 1 and "folder of their own" in warnings[0]
+    pefts = save(tmp_path / "adapter_model.safetensors", plain_lora)
+    assert (scale_of(bench, style), scale_of(bench, pefts)) == (1, 8)
+
+    config.write_text(json.dumps({"r": 16, "lora_alpha": 256}))
+    with pytest.raises(KilnError, match="for rank 16, not 32, so the LoRA's scale is unknown"):
+        scale_of(bench, pefts)
+
+
+@pytest.mark.parametrize("setting", ["alpha_pattern", "rank_pattern"])
+@pytest.mark.parametrize("pattern", ["(.*.*)*x", r"((.|..)+)+\1\d{5}", "((a{999}){999}){999}", "(", "a?" * 5000])
+def test_no_pattern_hangs(bench, plain_lora, tmp_path, monkeypatch, setting, pattern):
+    monkeypatch.setattr(patterns, "MATCHING_SECONDS", 0.1)
+    settings = json.dumps({"lora_alpha": 32, setting: {pattern: 8}})
+    path = save(tmp_path / "style", plain_lora, {"lora_adapter_metadata": settings})
+    started = time.thread_time()
+    try:
+        assert scale_of(bench, path) == 1  # it matches no layer
+    except KilnError as error:
+        assert setting in str(error)
+    assert time.thread_time() - started < 2
+
+
+OUTSIDE = {
+    "AdaLN": ["adaln_proj.linear", "norm_out.linear"],
+    "heads": [f"pdd_proj_out.{step}" for step in range(6)],
+    "inputs": ["proj_in", "context_embedder"],
+    "time": ["linear_1", "linear_2"],
+}
+
+
+@pytest.mark.parametrize("kernels", ["fast", "reference"])
+@pytest.mark.parametrize("layers", [*OUTSIDE, "all"])
+def test_layers_outside_the_blocks_give_what_peft_merges(bench, tmp_path, layers, kernels):
+    modules = OUTSIDE.get(layers) or [*TARGETS, *itertools.chain(*OUTSIDE.values())]
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=modules)
+    path, twin = trained_by_peft(bench, tmp_path, config, 0.08 if layers == "all" else 0.15)
+    assert bench.miss(path, twin, kernels=kernels) < 0.06
+    assert bench.miss(path, twin, 0.5, kernels) > 0.2
+
+
+def test_a_dora_outside_the_blocks_is_applied_or_refused_by_name(bench, tmp_path):
+    config = peft.LoraConfig(r=4, use_dora=True, target_modules=OUTSIDE["heads"] + OUTSIDE["inputs"] + OUTSIDE["time"])
+    assert bench.miss(*trained_by_peft(bench, tmp_path, config)) < 0.06
+    path, _ = trained_by_peft(bench, tmp_path, peft.LoraConfig(r=4, use_dora=True, target_modules=OUTSIDE["AdaLN"]))
+    with pytest.raises(KilnError, match="DoRA magnitudes for .*linear"):
+        with_lora(bench.base, at(path), 1)
+
+
+def test_adaln_keys_reach_references_and_steps_off_the_grid_and_reload_nothing(bench, sharded, tmp_path, empty_cache):
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=OUTSIDE["AdaLN"] + OUTSIDE["inputs"])
+    path, twin = trained_by_peft(bench, tmp_path / "lora", config, 0.15)
+    folder = shutil.copytree(sharded, tmp_path / "merged", ignore=shutil.ignore_patterns("transformer_diffusers"))
+    twin.save_pretrained(folder / "transformer_diffusers")
+    edit = encode(sharded, images=[noise()])
+
+    def latent(handle):
+        return generate(handle, bench.rest[0], edit, Request(**SMALL, sigmas=[1, 0.7, 0.3, 0]), CPU).latents
+
+    def reads():
+        kinds = ("transformer", "adaln")
+        return [entry["units_read"] for entry in empty_cache.describe() if entry["kind"] in kinds]
+
+    bare = latent(bench.base)
+    before = reads()
+    adapted = latent(with_lora(bench.base, at(path), 1))
+    assert torch.equal(latent(bench.base), bare) and reads() == before
+    assert oracle.distance(adapted - bare, latent(open_transformer(at(folder))) - bare) < 0.06
+
+
+@pytest.mark.parametrize("head_rows", [96, 576])
+def test_comfyuis_names_and_differences_give_the_merged_pruned_file(files, tmp_path, head_rows):
+    torch.manual_seed(0)
+    tensors = {}
+    twin = dict(files.dit)
+    linears = ["blocks.1.adaln_proj.linear", "final_layer.adaln_proj.linear", "final_layer.video_out"]
+    for layer in [*linears, "video_patch_proj", "condition_proj"]:
+        weight = twin[f"{layer}.weight"].float().clone()
+        bias = twin[f"{layer}.bias"].float().clone()
+        rows = head_rows if layer == "final_layer.video_out" else len(weight)
+        down = torch.randn(4, weight.shape[1]) / 2
+        up = torch.randn(rows, 4) * weight.std() / 3
+        shift = torch.randn(rows) / 10
+        flat = "lora_unet_" + layer.replace(".", "_")
+        tensors |= {f"{flat}.lora_down.weight": down, f"{flat}.lora_up.weight": up, f"{flat}.diff_b": shift}
+        weight[:rows] += 0.7 * up @ down
+        bias[:rows] += 0.7 * shift
+        twin |= {f"{layer}.weight": weight, f"{layer}.bias": bias}
+    for layer in ("blocks.0.norm1", "blocks.1.attn.q_norm", "final_layer.norm", "blocks.0.mlp.fc1"):
+        weight = twin[f"{layer}.weight"].float()
+        difference = torch.randn_like(weight) * weight.abs().mean() / 2
+        tensors[f"diffusion_model.{layer}.diff"] = difference
+        twin[f"{layer}.weight"] = weight + 0.7 * difference
+    pruned = files.dit_as("bf16")[0]
+    bare = files.make(pruned, kernels="fast").latents
+    change = files.make(save(tmp_path / "twin", twin, DIT_METADATA), kernels="fast").latents - bare
+
+    def miss(chosen):
+        handle = with_lora(open_transformer(at(pruned)), at(save(tmp_path / "style", chosen)), 0.7, warn=pytest.fail)
+        latents = generate(handle, open_vae(at(files.folder)), files.conditioning, Request(**SMALL), CPU).latents
+        return oracle.distance(latents - bare, change)
+
+    assert miss(tensors) < 0.04
+    for word in ("diff_b", "adaln", "video_out", "condition_proj", "norm", "fc1"):
+        assert miss({name: tensor for name, tensor in tensors.items() if word not in name}) > 0.06, word
+
+
+def test_keys_for_the_other_forms_time_embedding_are_refused_by_name(files, tmp_path):
+    whole = open_transformer(at(files.folder))
+    pruned = open_transformer(at(files.dit_as("bf16")[0]))
+
+    def opened(handle, layer, rows, columns):
+        tensors = {f"{layer}.lora_A.weight": torch.ones(2, columns), f"{layer}.lora_B.weight": torch.ones(rows, 2)}
+        return with_lora(handle, at(save(tmp_path / "style", tensors)), 1)
+
+    layer = "blocks.0.adaln_proj.linear"
+    with pytest.raises(KilnError, match=f"{layer} takes a time embedding 8 wide.*Load a pruned"):
+        opened(whole, layer, 18 * 256, 8)
+    with pytest.raises(KilnError, match=f"{layer} takes a time embedding 2688 wide.*Load an unpruned"):
+        opened(pruned, layer, 18 * 256, 2688)
+    with pytest.raises(KilnError, match="time_embedder.proj_in.*Load an unpruned"):
+        opened(pruned, "time_embedder.proj_in", 8, 8)

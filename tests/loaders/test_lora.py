@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import hashlib
 import json
 import re
 
@@ -15,6 +16,7 @@ from running import CPU, PROMPT, SMALL, at, encode, generate, graph, node
 
 from h3_kiln.engine.progress import Progress
 from h3_kiln.errors import KilnError, NoRoomError
+from h3_kiln.loaders.lora import recognition
 from h3_kiln.loaders.lora.adapter import with_lora
 from h3_kiln.loaders.open import open_transformer, open_vae
 from h3_kiln.pipeline.request import Request
@@ -119,10 +121,16 @@ def miss(latent, base, handle, *loras, kernels="fast"):
 def test_each_dialect_changes_the_latent_as_merged_float32_stock_does(
     trained, base, latent, tmp_path, dialect, kernels
 ):
-    warnings = []
-    handle = with_lora(base, trained.save(tmp_path / "style", dialect), 0.8, warn=warnings.append)
+    order = "interleaved" if dialect == "diffsynth" else "auto"
+    handle = with_lora(base, trained.save(tmp_path / "style", dialect), 0.8, order, warn=pytest.fail)
     assert miss(latent, base, handle, (trained, 0.8), kernels=kernels) < 0.05
-    assert ["qkv_order" in warning for warning in warnings] == [True] * (dialect == "diffsynth")
+
+
+def test_a_diffsynth_loras_order_is_asked_for(trained, base, tmp_path):
+    with pytest.raises(KilnError, match="style is a DiffSynth LoRA.*qkv_order.*interleaved.*stacked"):
+        with_lora(base, trained.save(tmp_path / "style", "diffsynth"), 1)
+    no_qkv = {name: tensor for name, tensor in trained.tensors("diffsynth").items() if "qkv" not in name}
+    assert with_lora(base, at(save(tmp_path / "no_qkv", no_qkv)), 1, warn=pytest.fail).adapters
 
 
 @pytest.mark.parametrize("dialect", ["comfy", "kohya", "diffsynth"])
@@ -199,38 +207,52 @@ def test_streaming_gives_the_same_bytes(trained, base, latent, tmp_path, empty_c
     assert torch.equal(latent(handle), resident) and len(seen) == 6
 
 
-def test_a_partial_match_is_reported_with_counts(trained, base, tmp_path):
-    extra = {
-        f"{name}.lora_{side}.weight": torch.ones(4, 4)
-        for side in "AB"
-        for name in ("final_layer.video_out", "blocks.9.mlp.fc1")
-    }
-    extra["blocks.0.norm1.diff"], warnings = torch.ones(4), []
-    with_lora(base, at(save(tmp_path / "style", trained.tensors("comfy") | extra)), 1, warn=warnings.append)
-    (warning,) = warnings
-    assert "style: 24 of 27" in warning and "final_layer.video_out" in warning
+def pair(layer):
+    return {f"{layer}.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
+
+
+def test_no_layer_of_the_transformer_is_left_out(trained, base, tmp_path):
+    def opened(extra, warn=pytest.fail):
+        return with_lora(base, at(save(tmp_path / "style", trained.tensors("comfy") | extra)), 1, warn=warn)
+
+    for layer in ("blocks.9.mlp.fc1", "blocks.0.cross_attn.q"):
+        with pytest.raises(KilnError, match=f"another model: it changes {layer}"):
+            opened(pair(layer))
+    assert opened(pair("diffusion_model.final_layer.audio_out")).adapters
+    warnings = []
+    opened(pair("lora_te_layers_0_self_attn_q_proj"), warnings.append)
+    assert warnings == ["style also has 1 layers for a text encoder, which takes no LoRA."]
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("name", "title", "kind"),
     [
-        ("minimax_h3_pdmd_2nfe_comfyui", "pdmd_video"),
-        ("MiniMax-H3-Image-pDMD-2steps", "pdmd_image"),
-        ("fast_4-step", "unknown"),
-        ("cat_1004steps", None),
-        ("cat_step_00002", None),
+        ("renamed", "minimax_h3_pdmd_2nfe_comfyui", "pdmd_video"),
+        ("renamed", "MiniMax-H3-Image-pDMD-2steps", "pdmd_image"),
+        ("MiniMax-H3-Image-pDMD-2steps", "", "unknown"),
+        ("fast_4-step", "", "unknown"),
+        ("cat_1004steps", "", None),
+        ("cat_step_00002", "", None),
     ],
 )
-def test_few_step_loras_are_recognised_by_name(trained, base, tmp_path, name, kind):
-    assert with_lora(base, trained.save(tmp_path / f"{name}.safetensors"), 1).adapters[0].few_step == kind
+def test_only_a_files_contents_give_it_a_schedule(trained, base, tmp_path, name, title, kind):
+    path = save(tmp_path / f"{name}.safetensors", trained.tensors("comfy"), {"modelspec.title": title})
+    assert with_lora(base, at(path), 1).adapters[0].few_step == kind
 
 
-def test_a_renamed_pdmd_is_recognised_by_its_ranks(trained, base, tmp_path):
+@pytest.mark.parametrize("dialect", ["diffusers", "comfy"])
+def test_a_lora_like_pdmd_in_name_ranks_and_size_is_not_taken_for_it(trained, base, tmp_path, monkeypatch, dialect):
     tensors = {}
-    for name, tensor in trained.tensors("comfy").items():
+    for name, tensor in trained.tensors(dialect).items():
         times = (384 if "qkv" in name else 128) // RANK
         tensors[name] = tensor.repeat(*((times, 1) if "lora_A" in name else (1, times))) if tensor.ndim else tensor
-    assert with_lora(base, at(save(tmp_path / "renamed", tensors)), 1).adapters[0].few_step == "pdmd_video"
+    published = save(tmp_path / "renamed.safetensors", tensors)
+    known = {hashlib.sha256(published.read_bytes()).hexdigest(): "pdmd_video"}
+    monkeypatch.setitem(recognition.PUBLISHED, published.stat().st_size, known)
+    alike = save(tmp_path / "lora_model_0.safetensors", {name: 2 * tensor for name, tensor in tensors.items()})
+    assert alike.stat().st_size == published.stat().st_size
+    assert with_lora(base, at(published), 1).adapters[0].few_step == "pdmd_video"
+    assert with_lora(base, at(alike), 1).adapters[0].few_step is None
 
 
 def test_a_file_that_cannot_apply_is_named(trained, base, latent, tmp_path):
@@ -275,14 +297,18 @@ def test_the_node_through_comfyui(served, trained, base, sharded):
         nodes["a"] = node(
             "H3KilnLoRA", transformer=["transformer", 0], lora="kiln/first.safetensors", strength=strength
         )
-        nodes["b"] = node("H3KilnLoRA", transformer=["a", 0], lora=name, strength=strength)
+        nodes["b"] = node("H3KilnLoRA", transformer=["a", 0], lora=name, strength=strength, qkv_order="interleaved")
         return served.run(nodes)
 
     result = run(0.4)
-    assert result.error is None and "DiffSynth" in result.text
-    handle, request = with_lora(with_lora(base, first, 0.4), second, 0.4), Request(**SMALL, kernels="reference")
+    assert result.error is None
+    handle, request = (
+        with_lora(with_lora(base, first, 0.4), second, 0.4, "interleaved"),
+        Request(**SMALL, kernels="reference"),
+    )
     here = generate(handle, open_vae(at(sharded)), encode(sharded), request, CPU, Progress())
     assert result.images[0].tobytes() == here.images[0].tobytes()
     bare = oracle.run(oracle.stock(sharded), PROMPT)[0].tobytes()
     assert run(0).images[0].tobytes() == bare != result.images[0].tobytes()
     assert "kiln/first.safetensors" in run(1, "absent.safetensors").error
+    assert "models/loras" in run(1, "").error
