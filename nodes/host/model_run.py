@@ -1,182 +1,301 @@
-"""One run of a core sampler over the pack's denoiser."""
+"""One run of a ComfyUI sampler over the pack's denoiser."""
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import comfy.model_management
 import torch
-import torch.nn.functional as F
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
-from ...engine.conditioning import EncoderIdentity, Segment
+from ...engine.conditioning import Segment
 from ...engine.devices import Ticker, check_finite
-from ...engine.sampling import solvers
+from ...engine.kernels.kernel_set import KernelSet
+from ...engine.layout import BlockRunner, Layout
+from ...engine.progress import Progress
 from ...engine.sampling.denoiser import Denoiser, Transformer
 from ...engine.sampling.noise import SEEDS, Noise
-from ...engine.sampling.schedule import Schedule
+from ...engine.sampling.schedule import Schedule, float32
 from ...engine.size import Size
+from ...engine.vae.autoencoder import Posterior
 from ...errors import KilnError
 from ...loaders.handles import TransformerHandle
 from ...memory.stages import retry_once
 from ...pipeline.canvases import check_typed
 from ...pipeline.job import check_width
-from ...pipeline.request import MAX_SIGMAS
+from ...pipeline.request import MAX_SIGMAS, Request
 from ...pipeline.scheduling import check_sigmas, plan_schedule
 from ...pipeline.transformer import entered
-from ...pipeline.workload import Workload
-from . import conditioning, model_management
+from ...pipeline.workload import Workload, tokens_of
+from . import conditioning, model_changes
+from .areas import fit_areas
+from .model_hooks import HookedBlocks, Pass, ReplacementError, unread_patches
+from .model_layers import Options
 from .progress import CoreNodeProgress
+from .stand_ins import refuse
+
+if TYPE_CHECKING:
+    from .model import Patcher
 
 Tensor = torch.Tensor
-KEY = "h3_kiln"
-# What core itself puts in transformer_options. Anything else asks for a change inside the model.
-_PLAIN_OPTIONS = {
-    "wrappers",
-    "callbacks",
-    "sample_sigmas",
-    "sigmas",
-    "cond_or_uncond",
-    "uuids",
-    "prefetch_dynamic_vbars",
-}
+PROMPT = "h3_kiln_prompt"
+TIMESTEP_SCALE = 1000  # wrappers get sigma times this, as around ComfyUI's own model
+SAME_SIGMA = 1e-6
+# What ComfyUI's model would take from its payload. Ours has its references already.
+_PAYLOAD_REFERENCES = ("refs", "keyframes", "cond_video_latents", "visual_cond_noise_aug")
 
 
 @dataclasses.dataclass(eq=False)
 class Prompt:
-    segments: list[Segment]
-    posteriors: list[Any]
-    sizes: list[Size]
+    """One entry of a CONDITIONING."""
 
-    @property
-    def tokens(self) -> int:
-        return sum(len(segment.tags) for segment in self.segments) + sum(size.area // 4 for size in self.sizes)
+    segments: Sequence[Segment]
+    posteriors: Sequence[Posterior]
+    reference_sizes: Sequence[Size]
+    context: Tensor  # all the segments' embeddings, [1, tokens, width] on the device
 
+    def segments_at(self, interval: int) -> list[Segment]:
+        return [segment for segment in self.segments if segment.covers(interval)]
 
-def _refuse_patches(names: Sequence[str]) -> None:
-    if names:
-        raise KilnError(
-            f"H3 Kiln's model runs its own blocks, and cannot apply this patch: {', '.join(names)}. Remove or bypass "
-            "the node that adds it."
-        )
-
-
-def _option_patches(options: Mapping[str, Any]) -> list[str]:
-    names = [f"{kind} {name}" for kind in ("patches", "patches_replace") for name in options.get(kind) or ()]
-    names += ["a diffusion_model wrapper"] * any(options.get("wrappers", {}).get("diffusion_model", {}).values())
-    return names + [name for name in options.keys() - _PLAIN_OPTIONS - {"patches", "patches_replace"} if options[name]]
+    def rows_at(self, interval: int, context: Tensor) -> Tensor:
+        """A copy of the part of that context which a step reads. A context of another length is read whole."""
+        if context.shape[1] != self.context.shape[1]:
+            return context.clone()
+        parts = context.split([len(segment.tags) for segment in self.segments], dim=1)
+        return torch.cat([part for part, each in zip(parts, self.segments, strict=True) if each.covers(interval)], 1)
 
 
 class Run:
-    model: Transformer
+    """It lasts while the weights are held, and keeps a denoiser for each prompt and size that the sampler asks for."""
 
-    def __init__(self, handle: TransformerHandle, schedule: Schedule, seed: int, batch: int, tick: Ticker) -> None:
-        self._handle, self._schedule, self._seed, self._batch, self._tick = handle, schedule, seed, batch, tick
-        self._prompts: dict[tuple[int, ...], Prompt] = {}
-        self._denoisers: dict[tuple[Prompt, Size], Denoiser] = {}
+    def __init__(
+        self, handle: TransformerHandle, schedule: Schedule, seed: int, batch: int, device: torch.device
+    ) -> None:
+        self._handle = handle
+        self._schedule = schedule
+        self._seed = seed
+        self._batch = batch
+        self._device = device
+        self._prompts: dict[object, Prompt] = {}
+        self._rewritten: dict[Prompt, Prompt] = {}  # the latest form that a wrapper gave each
         self._references: dict[tuple[Prompt, int], list[Tensor]] = {}
+        self._denoisers: dict[tuple[Prompt, Size], Denoiser] = {}
+        self._pass = Pass()
+        self._model: Transformer | None = None
+        self._tick: Callable[[int], None] = lambda count: None
+        self.unread_patches: set[str] = set()  # that it has met
+        self._kept: list[object] = []  # so that the ids in `_prompts` stay theirs
 
-    def prompt_for(self, embeddings: Tensor, extras: Mapping[str, Any]) -> Prompt:
-        key, config = (id(embeddings), id(extras.get(conditioning.REFERENCES))), self._handle.config
-        segments = conditioning.segments_of(embeddings, extras)
-        check_width(EncoderIdentity("of this CONDITIONING", "", embeddings.shape[2]), self._handle)
-        posteriors = conditioning.references_of(extras, config.in_channels)
-        return self._prompts.setdefault(
-            key, Prompt(segments, posteriors, [config.whole_patches(p.size) for p in posteriors])
-        )
+    def open(self, model: Transformer, progress: Progress) -> None:
+        def hooked(*, kernels: KernelSet | None, layout: Layout) -> BlockRunner:
+            return HookedBlocks(model.runner_for(layout, kernels), layout, self._pass)
 
-    def draw(self, prompt: Prompt, item: int, shape: Sequence[int], device: torch.device) -> Tensor:
-        """As the Sampler draws that picture of a batch: its noise, and on the way its references."""
-        draws = Noise((self._seed + item) % SEEDS, device)
-        noise, self._references[prompt, item] = draws.begin((1, *shape), prompt.posteriors, prompt.sizes)
-        return noise
+        def listen(*_: object) -> None:
+            comfy.model_management.throw_exception_if_processing_interrupted()
 
-    def denoised(self, x: Tensor, sigmas: Tensor, prompt: Prompt, options: Mapping[str, Any]) -> Tensor:
-        _refuse_patches(_option_patches(options))
-        grid, (height, width), (_, high, wide) = self._schedule.grid, x.shape[-2:], self._handle.config.patch_size
-        padded = F.pad(x[:, :, 0].float(), (0, -width % wide, 0, -height % high), "replicate")
-        denoiser, results = self._denoiser(prompt, Size.of(padded)), []
-        for index, (latent, sigma) in enumerate(zip(padded.split(1), sigmas.tolist(), strict=True)):
-            sigma, item = grid.snapped(min(sigma, 1)), index % self._batch
-            check_sigmas(self._handle, [sigma])
-            if (prompt, item) not in self._references:
-                self.draw(prompt, item, latent.shape[1:], x.device)
-            following = next((each for each in self._schedule.sigmas if each < sigma - 1e-6), 0.0)
-            results.append(
-                solvers.estimate(latent, denoiser(latent, sigma, following, self._references[prompt, item]), sigma)
-            )
-        return torch.cat(results)[:, :, None, :height, :width]
-
-    def _denoiser(self, prompt: Prompt, canvas: Size) -> Denoiser:
-        for key, other in self._denoisers.items():
-            if key != (prompt, canvas):
-                other.close()  # the budget has room for one to read ahead
-        if (prompt, canvas) not in self._denoisers:
-            whole = dataclasses.replace(self._schedule, sigmas=(1.0, *self._schedule.sigmas[1:-1], 0.0))
-            self._denoisers[prompt, canvas] = Denoiser(
-                self.model, whole, prompt.segments, prompt.sizes, [canvas], self._batch, self._tick
-            )
-        return self._denoisers[prompt, canvas]
+        self._model = dataclasses.replace(model, runner=hooked)
+        # ComfyUI draws the bar for the steps, so a block only listens for Cancel.
+        self._tick = Ticker("sampling", 1, self._device, progress.replacing(update=listen))
 
     def close(self) -> None:
         while self._denoisers:
             self._denoisers.popitem()[1].close()
-        vars(self).pop("model", None)
+        self._model = None
+        self._pass = Pass()
+
+    def prompt_for(self, embeddings: Tensor, extras: Mapping[str, Any]) -> Prompt:
+        parts = [embeddings, *(extras.get(name) for name in conditioning.READ)]
+        key = tuple(map(id, parts))
+        conditioning.check_usable(extras)
+        if key not in self._prompts:
+            self._kept += parts
+            config = self._handle.config
+            segments = conditioning.segments_of(embeddings, extras)
+            check_width(conditioning.identity_of(segments), self._handle)
+            posteriors = conditioning.references_of(extras, config.in_channels)
+            sizes = [config.whole_patches(posterior.size) for posterior in posteriors]
+            context = torch.cat([segment.embeddings for segment in segments])[None].to(self._device)
+            self._prompts[key] = Prompt(segments, posteriors, sizes, context)
+        return self._prompts[key]
+
+    def tokens(self, prompt: Prompt) -> int:
+        references = sum(tokens_of(size, self._handle.config) for size in prompt.reference_sizes)
+        return prompt.context.shape[1] + references
+
+    def draw(self, prompt: Prompt, item: int, shape: Sequence[int]) -> Tensor:
+        """As the Sampler draws that picture of a batch: its noise, and on the way its references."""
+        draws = Noise((self._seed + item) % SEEDS, self._device)
+        noise, self._references[prompt, item] = draws.begin((1, *shape), prompt.posteriors, prompt.reference_sizes)
+        return noise
+
+    def arguments(self, prompt: Prompt, sigmas: Tensor, context: Tensor) -> dict[str, Any]:
+        """Those that ComfyUI's own H3 model gets beside the latent and the options."""
+        interval = self._schedule.grid.interval(self._exact(float(sigmas[0])))
+        tags = torch.cat([segment.tags for segment in prompt.segments_at(interval)])
+        return {
+            "timestep": sigmas.float() * TIMESTEP_SCALE,
+            "context": prompt.rows_at(interval, context),
+            "minimax_payload": {"text_token_tags": tags, "seed": self._seed, PROMPT: prompt},
+        }
+
+    def noise_minus_picture(
+        self,
+        x: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        transformer_options: Options,
+        minimax_payload: Mapping[str, Any] | None = None,
+        **_: object,
+    ) -> Tensor:
+        """What lies inside all wrappers. It takes their word for the latent, the timestep and the context."""
+        payload = minimax_payload or {}
+        if PROMPT not in payload or any(payload.get(name) is not None for name in _PAYLOAD_REFERENCES):
+            refuse(
+                "is given a model with a wrapper that changes the references, which H3 Kiln cannot honour",
+                "Remove the wrapper's node, and give the pictures to H3 Kiln Encode.",
+            )
+        timesteps = timestep.flatten().expand(len(x)).tolist()
+        contexts = context.expand(len(x), -1, -1)
+        velocities = []
+        for index, latent in enumerate(x[:, :, 0].float().split(1)):
+            sigma = self._exact(timesteps[index] / TIMESTEP_SCALE)
+            prompt = payload[PROMPT]
+            item = index % self._batch
+            if (prompt, item) not in self._references:
+                self.draw(prompt, item, latent.shape[1:])
+            denoiser = self._denoiser(self._as_given(prompt, contexts[index, None], sigma), Size.of(latent))
+            self._begin_pass(transformer_options, sigma)
+            following = next((each for each in self._schedule.sigmas if each < sigma - SAME_SIGMA), 0.0)
+            velocities.append(denoiser(latent, sigma, following, self._references[prompt, item]))
+        return -torch.cat(velocities)[:, :, None]
+
+    def _exact(self, sigma: float) -> float:
+        """A sigma that only rounding keeps off the schedule or the grid is put on it."""
+        sigma = self._schedule.grid.snapped(min(max(sigma, 0), 1))
+        return next((each for each in self._schedule.sigmas if abs(each - sigma) < SAME_SIGMA), sigma)
+
+    def _begin_pass(self, options: Options, sigma: float) -> None:
+        assert self._model
+        check_sigmas(self._handle, [sigma])
+        # The AdaLN projections are folded away. Like a pruned file, the tables have the embedding in a small basis.
+        curve = self._model.tables.curve
+        self._pass.time_embedding = curve[round((1 - sigma) * (len(curve) - 1)), None, :-1]
+        self.unread_patches |= unread_patches(options)
+        self._pass.options = options
+        self._pass.next_block = 0
+
+    def _as_given(self, prompt: Prompt, context: Tensor, sigma: float) -> Prompt:
+        """The prompt, or another if a wrapper has changed its embeddings."""
+        interval = self._schedule.grid.interval(sigma)
+        context = context.to(prompt.context)
+        if torch.equal(context, prompt.rows_at(interval, prompt.context)):
+            return prompt
+        last = self._rewritten.get(prompt)
+        if last and torch.equal(context, last.context):
+            return last
+        for key in [key for key in self._denoisers if key[0] is last]:
+            self._denoisers.pop(key).close()
+        segments = conditioning.segments_of(context, conditioning.token_extras(prompt.segments_at(interval)))
+        check_width(conditioning.identity_of(segments), self._handle)
+        self._rewritten[prompt] = dataclasses.replace(prompt, segments=segments, context=context.clone())
+        return self._rewritten[prompt]
+
+    def _denoiser(self, prompt: Prompt, canvas: Size) -> Denoiser:
+        assert self._model
+        for key, other in self._denoisers.items():
+            if key != (prompt, canvas):
+                other.close()  # the budget has room for one to read ahead
+        if (prompt, canvas) not in self._denoisers:
+            # A sampler may ask for any sigma, so every interval of the grid is prepared.
+            whole = dataclasses.replace(self._schedule, sigmas=(1.0, *self._schedule.sigmas[1:-1], 0.0))
+            self._denoisers[prompt, canvas] = Denoiser(
+                self._model, whole, prompt.segments, prompt.reference_sizes, [canvas], self._batch, self._tick
+            )
+        return self._denoisers[prompt, canvas]
 
 
 def outer_sample(
-    proceed: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *rest: Any, **options: Any
+    proceed: WrapperExecutor,
+    noise: Tensor,
+    latent: Tensor,
+    sampler: object,
+    sigmas: Tensor,
+    denoise_mask: Tensor | None = None,
+    callback: object = None,
+    disable_pbar: bool = False,
+    seed: int | None = None,
+    *later: object,
+    **named: object,
 ) -> Tensor:
-    """Checks the run, and holds the weights for it. `rest` is the mask, the callback, disable_pbar and the seed."""
-    guider, progress, device = proceed.class_obj, CoreNodeProgress(), model_management.device()
-    patcher = guider.model_patcher
-    handle, request = patcher.get_attachment(KEY)
-    changes = [
-        *patcher.object_patches.keys() - {"model_sampling"},
-        *patcher.injections,
-        *patcher.weight_wrapper_patches,
-    ]
-    _refuse_patches(changes + _option_patches(guider.model_options.get("transformer_options", {})))
-    if latent.ndim != 5 or latent.shape[1:3] != (handle.config.in_channels, 1):
-        raise KilnError(f"The latent is {list(latent.shape)}, from another model. Use Empty Latent Image, or this VAE.")
-    check_typed(Size.of(latent).times(16))
-    falling = sorted(
-        {round(min(max(sigma, 0), 1), 5): sigma for sigma in sigmas.clamp(0, 1).tolist()}.values(), reverse=True
-    )
-    schedule, warnings = Schedule(handle.grid, tuple(map(handle.grid.snapped, falling))), list[str]()
-    if 2 <= len(falling) <= MAX_SIGMAS:
-        plan = plan_schedule(request.replace(sigmas=falling), handle)
-        schedule, warnings = plan.schedule, plan.notes
-    if getattr(guider, "cfg", 1) != 1:
-        warnings.append(f"cfg is {guider.cfg:g}. The model is distilled for 1; any other takes twice as long.")
-    for warning in warnings:
-        progress.warn(warning)
-
-    # Core draws the bar for the steps, so a block only listens for Cancel.
-    listener = progress.replacing(update=lambda *_: comfy.model_management.throw_exception_if_processing_interrupted())
-    seed = (rest[3] if len(rest) > 3 else options.get("seed")) or 0
-    run = Run(handle, schedule, seed, len(latent), Ticker("sampling", 1, device, listener))
-    prompts = [
-        run.prompt_for(entry["cross_attn"], entry) for entries in guider.conds.values() for entry in entries or ()
-    ]
-    first, cpu = prompts[0], torch.device("cpu")
-    if first.posteriors and torch.equal(noise[:1].cpu().flatten(), Noise(seed, cpu).draw([noise[0].numel()])):
-        # In an edit diffusers draws the references first, so the same seed gives other noise than core's.
-        noise = torch.cat([run.draw(first, item, noise[0, :, 0].shape, device) for item in range(len(noise))])[
-            :, :, None
-        ]
-
+    """Checks the run, and holds the weights for it."""
+    guider = proceed.class_obj
+    patcher: Patcher = guider.model_patcher
+    progress = CoreNodeProgress()
+    model_changes.check_for_core(patcher, progress.warn)
+    _leave_out_compiling(guider.model_options)
+    handle = patcher.transformer()
+    request = patcher.model.request
+    _check_latent(latent, handle)
     size = Size.of(latent)
-    context_tokens = max(prompt.tokens for prompt in prompts)
-    workload = Workload(handle, request, context_tokens, size.times(16), size, pictures=len(latent), together=True)
+    canvas = size.times(conditioning.PIXELS_PER_LATENT)
+    check_typed(canvas)
+    schedule = _schedule(sigmas, request, handle, progress)
+    if getattr(guider, "cfg", 1) != 1:
+        progress.warn(f"cfg is {guider.cfg:g}. The model is distilled for 1; any other takes twice as long.")
+
+    run = Run(handle, schedule, seed or 0, len(latent), patcher.load_device)
+    entries = [entry for own in guider.conds.values() for entry in own or ()]
+    prompts = [run.prompt_for(entry["cross_attn"], entry) for entry in entries]
+    fit_areas(entries, size)
+    if prompts and prompts[0].posteriors and _is_the_seeds_own(noise, seed or 0):
+        # In an edit diffusers draws the references first, so the same seed gives other noise than ComfyUI's.
+        noises = [run.draw(prompts[0], item, noise[0, :, 0].shape) for item in range(len(noise))]
+        noise = torch.cat(noises)[:, :, None]
+    context_tokens = max(map(run.tokens, prompts), default=0)
+    workload = Workload(handle, request, context_tokens, canvas, size, pictures=len(latent), together=True)
 
     def attempt() -> Tensor:
-        with entered(workload, device, progress) as inside, contextlib.closing(run):
-            run.model = inside.model
+        with entered(workload, patcher.load_device, progress) as transformer, contextlib.closing(run):
+            run.open(transformer.model, progress)
             patcher.model.run = run
             try:
-                return check_finite(proceed(noise, latent, sampler, sigmas, *rest, **options), "transformer")
+                others = denoise_mask, callback, disable_pbar, seed, *later
+                return check_finite(proceed(noise, latent, sampler, sigmas, *others, **named), "transformer")
+            except ReplacementError as error:
+                raise model_changes.refusal_of(error, patcher) from None
             finally:
                 patcher.model.run = None
 
-    return retry_once(attempt)
+    result = retry_once(attempt)
+    model_changes.note_added_patches(run.unread_patches, patcher, progress.warn)
+    return result
+
+
+def _leave_out_compiling(model_options: Mapping[str, Any]) -> None:
+    """TorchCompileModel would trace the streaming of weights too. These options are the run's own copy."""
+    wrappers = model_options.get("transformer_options", {}).get("wrappers", {})
+    wrappers.get(WrappersMP.APPLY_MODEL, {}).pop(model_changes.COMPILE_KEY, None)
+
+
+def _check_latent(latent: Tensor, handle: TransformerHandle) -> None:
+    if latent.ndim != 5 or latent.shape[1:3] != (handle.config.in_channels, 1):
+        raise KilnError(f"The latent is {list(latent.shape)}, from another model. Use Empty Latent Image, or this VAE.")
+
+
+def _schedule(sigmas: Tensor, request: Request, handle: TransformerHandle, progress: Progress) -> Schedule:
+    """The sampler's sigmas, falling and each once. Some samplers repeat them, or climb them to invert a picture."""
+    distinct = {round(sigma, 5): float32(sigma) for sigma in sigmas.clamp(0, 1).tolist()}
+    falling = sorted(distinct.values(), reverse=True)
+    if not 2 <= len(falling) <= MAX_SIGMAS:
+        return Schedule(handle.grid, tuple(map(handle.grid.snapped, falling)))
+    plan = plan_schedule(request.replace(sigmas=falling), handle)
+    for note in plan.notes:
+        progress.warn(note)
+    return plan.schedule
+
+
+def _is_the_seeds_own(noise: Tensor, seed: int) -> bool:
+    """Whether it is what KSampler draws for that seed, and not noise that a node made otherwise."""
+    drawn = Noise(seed % SEEDS, torch.device("cpu")).draw([noise[0].numel()])
+    return torch.equal(noise[0].cpu().flatten(), drawn)

@@ -1,20 +1,23 @@
-"""Core's samplers, text encode, conditioning and LoRA nodes on the pack's models."""
+"""ComfyUI's own samplers, text encode and conditioning nodes on the pack's models."""
 
 import copy
+import dataclasses
+import json
 
 import pytest
 import torch
 from api_tools import noise
 from core_graphs import ksampler, latent_of
 from oracle import distance
-from running import CPU, PROMPT, SMALL, at, encode, generate, graph, make, node
-from safetensors.torch import save_file
+from running import CPU, PROMPT, at, encode, graph, make, node
 
-from h3_kiln.engine.conditioning import Conditioning, Segment
+from h3_kiln.engine.conditioning import Conditioning, EncodedReference, Segment
 from h3_kiln.engine.pictures.start import Start
-from h3_kiln.loaders.lora.adapter import with_lora
-from h3_kiln.loaders.open import open_transformer, open_vae
-from h3_kiln.pipeline.request import Request
+from h3_kiln.engine.progress import Progress
+from h3_kiln.engine.size import Size
+from h3_kiln.loaders.open import open_encoder
+from h3_kiln.pipeline.encoding import Encoding
+from h3_kiln.pipeline.executor import LocalExecutor
 
 OTHER = "Two ferns, seen from above."
 
@@ -123,12 +126,7 @@ def test_lcm_is_cores_sample_lcm_and_sigmas_are_cores(served, plain):
 
 def test_denoise_a_noise_mask_and_two_stages(served, plain):
     start, mask = make(plain, seed=9).latents, torch.nn.functional.pad(torch.ones(1, 64, 32), (0, 32))
-    first = {
-        "first": ksampler(seed=9)["sampler"],
-        "all": node("SolidMask", value=0, width=64, height=64),
-        "left": node("SolidMask", value=1, width=32, height=64),
-    }
-    first["mask"] = node("MaskComposite", destination=["all", 0], source=["left", 0], x=0, y=0, operation="add")
+    first = {"first": ksampler(seed=9)["sampler"], **left_half()}
     first["masked"] = node("SetLatentNoiseMask", samples=["first", 0], mask=["mask", 0])
     half = latent_of(served, ksampler(latent_image=["first", 0], steps=3, denoise=0.5) | first)
     assert near(half, make(plain, start=Start.of({"samples": start}, None), denoise=0.5))
@@ -186,45 +184,105 @@ def test_cfg_previews_cancel_and_unload(served, plain):
     assert near(latent_of(served, ksampler(seed=5)), make(plain, seed=5))
 
 
-@pytest.mark.parametrize(
-    "layer", ["transformer.transformer_blocks.0.attn.to_out.0", "diffusion_model.blocks.1.attn.out_proj"]
-)
-def test_load_lora_gives_what_the_packs_node_gives(served, plain, layer):
-    random, path = torch.Generator().manual_seed(0), served.base / f"models/loras/core-{layer[:4]}.safetensors"
-    path.parent.mkdir(exist_ok=True)
-    shapes = {f"{layer}.lora_A.weight": (4, 128), f"{layer}.lora_B.weight": (64, 4)}
-    save_file({name: torch.randn(shape, generator=random) / 2 for name, shape in shapes.items()}, path, {"alpha": "2"})
-    nodes = ksampler(model="plain")
-    nodes["one"] = node("LoraLoaderModelOnly", model=["model", 0], lora_name=path.name, strength_model=0.5)
-    nodes["two"] = node(
-        "LoraLoader", model=["one", 0], clip=["clip", 0], lora_name=path.name, strength_model=0.3, strength_clip=1
-    )
-    nodes["sampler"]["inputs"]["model"], nodes["text"]["inputs"]["clip"] = ["two", 0], ["two", 1]
-    handle = with_lora(open_transformer(at(plain)), at(path), 0.8)
-    expected = generate(handle, open_vae(at(plain)), encode(plain), Request(**SMALL), CPU)
+def test_status_shows_ksamplers_own_run(served):
+    served.run(graph(encoder="bf16", width=96, height=96))
+    nodes = {name: each for name, each in ksampler(seed=6).items() if name not in ("decode", "save")}
+    assert served.run(nodes).error is None
+    assert "decoding" not in json.dumps(served.get("/h3-kiln/status")["last_run"])
+
+
+def test_prompt_weights_go_through_cores_conditioning_to_both_samplers(served, plain):
+    weighted = "a (red:3) circle on a (blue background:-3)"
+    encoder = open_encoder(at(plain), "bf16")
+    own = LocalExecutor(CPU).encode(Encoding(encoder, weighted, [], False, prompt_weights=True), Progress())
+    other = encode(plain, OTHER)
+    nodes = ksampler(prompt=weighted)
+    nodes["clip"]["inputs"]["prompt_weights"] = True
+    nodes["other"] = node("CLIPTextEncode", clip=["clip", 0], text=OTHER)
+    nodes["concat"] = node("ConditioningConcat", conditioning_to=["other", 0], conditioning_from=["text", 0])
+    for name, segments in {"text": own.segments, "concat": other.segments + own.segments}.items():
+        expected = make(plain, conditioning=Conditioning(segments, (), own.encoder))
+        unweighted = tuple(dataclasses.replace(segment, weights=None) for segment in segments)
+        assert not near(expected.latents, make(plain, conditioning=Conditioning(unweighted, (), own.encoder)))
+        nodes["sampler"]["inputs"]["positive"] = [name, 0]
+        assert near(latent_of(served, nodes), expected), name
+        assert near(latent_of(served, as_sampler(copy.deepcopy(nodes), [name, 0])), expected), name
+
+
+def test_a_blank_prompt_is_the_pad_token_or_the_pictures_alone(served, sharded):
+    guided = ksampler("sharded", cfg=2)
+    through_encode = copy.deepcopy(guided)
+    through_encode["encode"] = node("H3KilnEncode", encoder=["encoder", 0], prompt="")
+    through_encode["blank"] = node("H3KilnToConditioning", conditioning=["encode", 0])
+    assert torch.equal(latent_of(served, guided), latent_of(served, through_encode))
+    pictures_alone = with_encode(ksampler("sharded"), [served.upload(noise(), "alone.png")])
+    pictures_alone["encode"]["inputs"]["prompt"] = ""
+    assert near(latent_of(served, pictures_alone), make(sharded, "", [noise()]))
+
+
+def test_inpaint_model_conditioning_is_a_noise_mask(served):
+    nodes = ksampler(latent_image=["masked", 0]) | left_half()
+    nodes["photo"] = node("LoadImage", image=served.upload(noise(64, 64), "inpaint.png"))
+    nodes["start"] = node("VAEEncode", pixels=["photo", 0], vae=["vae", 0])
+    nodes["masked"] = node("SetLatentNoiseMask", samples=["start", 0], mask=["mask", 0])
+    expected = latent_of(served, nodes)
+    links = {"positive": ["text", 0], "negative": ["blank", 0], "vae": ["vae", 0], "pixels": ["photo", 0]}
+    nodes["inpaint"] = node("InpaintModelConditioning", **links, mask=["mask", 0], noise_mask=True)
+    nodes["sampler"]["inputs"] |= {
+        "positive": ["inpaint", 0],
+        "negative": ["inpaint", 1],
+        "latent_image": ["inpaint", 2],
+    }
+    assert torch.equal(latent_of(served, nodes), expected)
+
+
+def test_set_reference_latent_gives_a_reference(served, plain):
+    reference = make(plain, seed=9).latents
+    text = encode(plain)
+    encoded = (EncodedReference(reference[:, :, 0], False, Size(64, 64)),)
+    expected = make(plain, conditioning=Conditioning(text.segments, (), text.encoder, encoded))
+    nodes = ksampler(positive=["referring", 0])
+    nodes["first"] = ksampler(seed=9)["sampler"]
+    nodes["referring"] = node("ReferenceLatent", conditioning=["text", 0], latent=["first", 0])
     assert near(latent_of(served, nodes), expected) and not near(expected.latents, make(plain))
-    assert "lora key not loaded" not in served.log()
-    assert near(latent_of(served, ksampler(steps=6, denoise=1.0, seed=2)), make(plain, seed=2))
+    assert near(latent_of(served, as_sampler(copy.deepcopy(nodes), ["referring", 0])), expected)
+    nodes["referring"]["inputs"]["latent"] = ["empty", 0]
+    assert "Set Reference Latent is [1, 4, 8, 8]" in served.run(nodes).error
 
 
-@pytest.mark.parametrize(
-    ("patch", "says"),
-    [
-        (node("TomePatchModel", ratio=0.3), "attn1_patch"),
-        (node("PerturbedAttentionGuidance", scale=3), "patches_replace attn1"),
-        (
-            node("EasyCache", reuse_threshold=0.2, start_percent=0.15, end_percent=0.95, verbose=False),
-            "cannot apply this patch",
-        ),
-        (node("ModelMergeSimple", model2=["model", 0], ratio=0.5), "merges the model's weights"),
-    ],
-    ids=lambda value: value["class_type"] if isinstance(value, dict) else "",
-)
-def test_a_patch_that_cannot_be_honoured_is_named(served, patch, says):
-    patch["inputs"]["model1" if "model2" in patch["inputs"] else "model"] = ["model", 0]
-    nodes = ksampler(model="plain") | {"patch": patch}
-    nodes["sampler"]["inputs"]["model"] = ["patch", 0]
-    assert says in served.run(nodes).error
+def left_half():
+    return {
+        "all": node("SolidMask", value=0, width=64, height=64),
+        "left": node("SolidMask", value=1, width=32, height=64),
+        "mask": node("MaskComposite", destination=["all", 0], source=["left", 0], x=0, y=0, operation="add"),
+    }
+
+
+def test_an_area_is_that_part_of_the_frame_however_it_is_given(served):
+    def one_step(area):
+        nodes = ksampler(positive=["both", 0], side=128, steps=1) | left_half()
+        nodes["other"] = node("CLIPTextEncode", clip=["clip", 0], text=OTHER)
+        nodes["area"] = node(area.pop("kind"), conditioning=["other", 0], strength=1, **area)
+        nodes["both"] = node("ConditioningCombine", conditioning_1=["text", 0], conditioning_2=["area", 0])
+        return nodes
+
+    whole = latent_of(served, ksampler(side=128, steps=1))
+    in_pixels = latent_of(served, one_step({"kind": "ConditioningSetArea", "width": 64, "height": 128, "x": 0, "y": 0}))
+    in_shares = latent_of(
+        served, one_step({"kind": "ConditioningSetAreaPercentage", "width": 0.5, "height": 1, "x": 0, "y": 0})
+    )
+    in_bounds = latent_of(
+        served, one_step({"kind": "ConditioningSetMask", "mask": ["mask", 0], "set_cond_area": "mask bounds"})
+    )
+    masked = latent_of(
+        served, one_step({"kind": "ConditioningSetMask", "mask": ["mask", 0], "set_cond_area": "default"})
+    )
+    assert torch.equal(in_pixels, in_shares)
+    for found in (in_pixels, in_bounds, masked):
+        assert torch.allclose(found[..., 4:], whole[..., 4:], atol=1e-5)
+        assert all(distance(found[..., column], whole[..., column]) > 0.005 for column in range(4))
+    outside = one_step({"kind": "ConditioningSetArea", "width": 64, "height": 64, "x": 128, "y": 0})
+    assert "outside the picture, which is 128x128" in served.run(outside).error
 
 
 def test_another_models_conditioning_or_a_controlnet_is_refused_before_the_load(served):
@@ -237,4 +295,4 @@ def test_another_models_conditioning_or_a_controlnet_is_refused_before_the_load(
         assert "width 128, but the transformer plain takes width 64" in served.run(wired).error
     assert "transformer" not in [part["kind"] for part in served.get("/h3-kiln/status")["components"]]
     with pytest.raises(ValueError, match="a ControlNet"):
-        conditioning.segments_of(torch.zeros(1, 3, 64), {"control": object()})
+        conditioning.check_usable({"control": object()})
