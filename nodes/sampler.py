@@ -15,7 +15,11 @@ from .sockets import CATEGORY, ClusterType, ConditioningType, ScheduleType, Tran
 
 def _inputs() -> list[io.Input]:
     return [
-        TransformerType.Input("transformer", tooltip="From the H3 Kiln Transformer Loader, or a LoRA."),
+        io.MultiType.Input(
+            "transformer",
+            [TransformerType, io.Model],
+            tooltip="From the H3 Kiln Transformer Loader or a LoRA, or To Model's MODEL with the LoRAs added to it.",
+        ),
         io.Vae.Input("vae", tooltip="From the H3 Kiln VAE Loader."),
         io.MultiType.Input(
             "conditioning",

@@ -1,6 +1,6 @@
 """The Samplers' work: from their inputs to jobs, and from the results to their outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,7 @@ class Output:
 def check_early(graph: preflight.Graph | None, cluster: Cluster | None, inputs: Inputs) -> None:
     """Refuses what is wrong whatever the conditioning will be, before the encoder is loaded to make it."""
     progress = NodeProgress()
+    inputs = _with_handle(inputs, warn=lambda note: None)  # the run itself gives the notes
     foreseen = preflight.foresee(graph, inputs["transformer"].config.text_dim)
     known = {**inputs, "conditioning": foreseen.outline}
     follows_picture = inputs.get("start") is None and 0 in (inputs["width"], inputs["height"])
@@ -54,7 +55,7 @@ def check_early(graph: preflight.Graph | None, cluster: Cluster | None, inputs: 
 
 def sample(items: Sequence[Inputs], cluster: Cluster | None, progress: NodeProgress) -> list[Output]:
     """The outputs for each set of inputs."""
-    plans = [Inpainting(_job(**inputs)) for inputs in items]
+    plans = [Inpainting(_job(**_with_handle(inputs, progress.warn))) for inputs in items]
     results = executor_for(cluster).run([job for plan in plans for job in plan.jobs], progress)
     for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
         progress.warn(warning)
@@ -63,6 +64,17 @@ def sample(items: Sequence[Inputs], cluster: Cluster | None, progress: NodeProgr
         _output(plan, [next(remaining) for _ in plan.jobs], inputs.get("start"))
         for plan, inputs in zip(plans, items, strict=True)
     ]
+
+
+def _with_handle(inputs: Inputs, warn: Callable[[str], None]) -> Inputs:
+    """The inputs, with a MODEL replaced by its transformer and LoRAs."""
+    from ..loaders.handles import TransformerHandle
+
+    if isinstance(inputs["transformer"], TransformerHandle):
+        return inputs
+    from .host.model import transformer_of  # only now, since the Sampler must not depend on ComfyUI's model classes
+
+    return {**inputs, "transformer": transformer_of(inputs["transformer"], warn)}
 
 
 def _job(

@@ -14,6 +14,7 @@ from ..engine.progress import Progress
 from ..engine.sampling.denoiser import RunnerFactory, Transformer
 from ..engine.weights import Block, Weights
 from ..loaders.handles import Adapter
+from ..loaders.lora.other_layers import adapted_tables, adapted_weights
 from ..memory import stages
 from ..memory.kernel_cache import choose_kernels
 from ..memory.stage_stats import STAGE_STATS, Stage
@@ -51,9 +52,10 @@ def entered(
     with stages.holding(stage, device, progress) as held:
         beside = {component.key: weights for component, weights in zip(stage.beside, held.beside, strict=True)}
         adapters = [(adapter, beside[adapter.component.key]) for adapter in handle.adapters]
-        tables = beside[handle.adaln.key].get("tables")
+        weights = adapted_weights(held.weights, adapters)
+        tables = adapted_tables(beside[handle.adaln.key].get("tables"), adapters, handle)
         adapt = functools.partial(_branches, adapters)
-        model = Transformer(handle.config, held.weights, tables, device, kernels, adapt, runner)
+        model = Transformer(handle.config, weights, tables, device, kernels, adapt, runner)
         if in_nvfp4:
             model = dataclasses.replace(model, nvfp4_steps=in_nvfp4.holding(beside))
         inside = Entered(model, beside[workload.upscaler.key] if workload.upscaler else None)

@@ -42,5 +42,6 @@ def comfyui_path():
 @pytest.fixture(scope="session")
 def comfy(tmp_path_factory):
     """The shared server. Link checkpoints into `comfy.base / "models/diffusers"`."""
-    with Comfy(tmp_path_factory.mktemp("comfy"), args=["--preview-method", "auto"]) as server:
+    extra_nodes = {"patch_nodes.py": (ROOT / "tests/support/patch_nodes.py").read_text()}
+    with Comfy(tmp_path_factory.mktemp("comfy"), args=["--preview-method", "auto"], extra_nodes=extra_nodes) as server:
         yield server

@@ -126,9 +126,11 @@ class Denoiser:
 
     def _refined(self, segments: Sequence[Segment], runner: BlockRunner) -> Tensor:
         model, config = self.model, self.model.config
-        linear = model.kernels.linear if model.kernels else F.linear
+        weight, bias = self._stem.context
+        # With a LoRA merged into it, the weight is in fp32.
+        linear = model.kernels.linear if model.kernels and weight.dtype == torch.bfloat16 else F.linear
         embeddings = torch.cat([segment.embeddings for segment in segments]).to(model.device)
-        text = linear(embeddings, *self._stem.context)
+        text = linear(embeddings.to(weight.dtype), weight, bias).bfloat16()
         with contextlib.closing(model.blocks(config.refiner_units)) as blocks:
             for _ in config.refiner_units:
                 text = runner.refine(text, next(blocks))
