@@ -21,6 +21,8 @@ from ..memory.stage_stats import STAGE_STATS, Stage
 from . import needs, nvfp4_steps
 from .workload import Workload
 
+CHECKING_BYTES = 2 * 10**9  # left free for the kernels' probes
+
 
 @dataclass
 class Entered:
@@ -73,6 +75,9 @@ def kernels_for(
     if workload.request.kernels != "fast":
         return None
     handle = workload.transformer
+    reading = None
+    if device.type == "cuda":  # its checks keep the CPU busy for seconds, which is time enough to read the transformer
+        reading = stages.reading_meanwhile(needs.of_workload(workload, None, device), CHECKING_BYTES, device, progress)
     kernels = choose_kernels(
         device,
         handle.config,
@@ -81,7 +86,9 @@ def kernels_for(
         progress,
         forced,
         lora=bool(handle.adapters),
+        weighted=workload.weighted,
         vae=workload.vae.config if workload.vae else None,
+        meanwhile=reading,
     )
     for note in kernels.notes:
         progress.warn(note)

@@ -29,6 +29,7 @@ class Workload:
     pictures: int = 1
     tile: Size | None = None  # the part of the latent that the transformer sees at once, if not all of it
     off_grid: bool = True  # whether a step may lie off the checkpoint's sigmas
+    weighted: bool = True  # whether a prompt may have weights
     together: bool = False  # whether the solver holds all pictures at once, as ComfyUI's do
     extra_bytes: int = 0  # working memory of a runner that does more than run the blocks
     upscaler: Component | None = None
