@@ -98,6 +98,7 @@ def _from_outline(outline: Outline) -> Plain:
         "tokens": outline.tokens,
         "references": [tuple(size) for size in outline.references],
         "first_picture": tuple(outline.first_picture) if outline.first_picture else None,
+        "weighted": outline.weighted,
     }
 
 
@@ -107,6 +108,7 @@ def _to_outline(plain: Plain) -> Outline:
         plain["tokens"],
         tuple(Size(*size) for size in plain["references"]),
         Size(*plain["first_picture"]) if plain["first_picture"] else None,
+        weighted=plain["weighted"],
     )
 
 

@@ -64,6 +64,7 @@ class Outline:
     references: tuple[Size, ...] = ()  # of those that the VAE sees
     first_picture: Size | None = None
     blank: bool = False  # no words and no pictures
+    weighted: bool = False  # whether any token has a prompt weight
 
     @property
     def outline(self) -> "Outline":
@@ -89,7 +90,8 @@ class Conditioning:
         sizes += [reference.size for reference in self.encoded]
         sources = [reference.size for reference in self.references] + [reference.size for reference in self.encoded]
         blank = self.prompt is not None and is_blank(self.prompt) and not sources
-        return Outline(self.encoder, self.tokens, tuple(sizes), sources[0] if sources else None, blank)
+        weighted = any(segment.weights is not None for segment in self.segments)
+        return Outline(self.encoder, self.tokens, tuple(sizes), sources[0] if sources else None, blank, weighted)
 
     @property
     def latent_references(self) -> list[Reference]:

@@ -45,8 +45,7 @@ class _PlannedSegment:
     stop: int | None
 
     def finished(self, embeddings: torch.Tensor) -> Segment:
-        weighted = any(weight != 1 for weight in self.tokens.weights)
-        weights = torch.tensor(self.tokens.weights) if weighted else None
+        weights = torch.tensor(self.tokens.weights) if self.tokens.weighted else None
         return Segment(embeddings, torch.tensor(self.tokens.tags), stop=self.stop, weights=weights)
 
 
@@ -91,6 +90,7 @@ class Encoding:
             references=tuple(size for picture, size in self._pictures if picture.use == BOTH),
             first_picture=Size(*pictures[0].image.size) if pictures else None,
             blank=is_blank(prompt) and not pictures,
+            weighted=tokens.weighted,
         )
 
     @property

@@ -189,7 +189,7 @@ class Job:
             pictures=self.request.batch_size,
             tile=self.tiling.tile if len(self.tiling) > 1 else None,
             off_grid=not set(self.schedule.sigmas) <= set(self.transformer.grid.sigmas),
-            weighted=not isinstance(self.conditioning, Outline) and self.conditioning.prompt_weights,
+            weighted=self.outline.weighted,
             upscaler=self.upscaler if self.schedule.draft_steps else None,
             vae=self.vae,
         )

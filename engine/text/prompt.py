@@ -41,6 +41,10 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def weighted(self) -> bool:
+        return any(weight != 1 for weight in self.weights)
+
 
 def unweighted(ids: list[int], tag: int = TEXT_TAG) -> Tokens:
     return Tokens(ids, [tag] * len(ids), [1.0] * len(ids))
