@@ -6,8 +6,10 @@ import shlex
 import shutil
 
 import pytest
+import reference
 from api_tools import command, opened
 from install import ROOT
+from shrunk import PHOTO_SIZE, shrink
 
 from h3_kiln import Kiln
 from h3_kiln.api import cli, fields
@@ -95,3 +97,27 @@ def test_the_records_of_0_2_open_whole(lists, capsys):
         settings = fields.among(record, fields.SETTINGS)
         assert (again.prompt, fields.among(again.settings, settings)) == (record["prompt"], settings)
         assert [path.name for path in again.images] == record["images"]
+
+
+def test_the_nodes_of_0_2_have_only_grown(comfy):
+    nodes = reference.ours(comfy.get("/object_info"))
+    now = {name: reference.record(node) for name, node in nodes.items()}
+    assert reference.breaks(frozen("0.2/nodes.json"), now) == []
+
+
+# One for each way of working that release 0.1 did not have. tests/nodes/test_frozen.py runs 0.1's.
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("edit_a_folder", PHOTO_SIZE),
+        ("fast_draft", (256, 256)),
+        ("inpaint", PHOTO_SIZE),
+        ("ksampler", (256, 256)),
+        ("outpaint", (290, 150)),
+        ("upscale_and_refine", (452, 300)),
+    ],
+)
+def test_a_template_of_0_2_runs_on_the_miniature(comfy, name, size):
+    result = comfy.run(shrink(frozen(f"0.2/templates/api/{name}.json"), comfy))
+    assert result.error is None
+    assert [image.size for image in result.images] == [size]

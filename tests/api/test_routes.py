@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import csv
 import http.client
 import json
 import os
@@ -20,7 +21,7 @@ import openai
 import psutil
 import pytest
 import torch
-from api_tools import TINY, command, noise, opened, pixels, saved, soft_mask, until
+from api_tools import TINY, command, noise, opened, pixels, saved, soft_mask, until, write_lora
 from comfy_host import Comfy
 from install import ROOT
 from PIL import Image
@@ -30,6 +31,7 @@ from safetensors.torch import load_file, save_file
 from server import free_port
 
 from h3_kiln import Kiln
+from h3_kiln.pipeline.request import Request
 
 KEY, DEPTH = "sesame", 8
 SETTINGS = {"H3_KILN_API_KEY": KEY, "H3_KILN_QUEUE_DEPTH": str(DEPTH)}
@@ -103,6 +105,7 @@ def alone(tmp_path_factory, sharded):
     base, port = tmp_path_factory.mktemp("serve"), free_port()
     flags = ["--port", port, "--progress-file", base / "progress.jsonl", "--warmup-size", "64x64", "--device", "cpu"]
     environment = os.environ | SETTINGS | {"H3_KILN_MODEL": str(sharded), "TMPDIR": str(base)}
+    environment["H3_KILN_CACHE_DIR"] = str(base / "cache")
     with subprocess.Popen([sys.executable, ROOT, "serve", *map(str, flags)], env=environment) as process:
         door = Door(port, "", process.pid, base, base)
         door.early = []
@@ -185,7 +188,10 @@ def test_every_door_gives_the_same_edit(inside, alone, kiln, sharded, tmp_path, 
             flags += ["--mask" if name == "mask.png" else "-i", tmp_path / name]
     for n, where in enumerate([["--model", sharded, "--device", "cpu"], ["--server", inside.url]]):
         assert command("generate", *flags, "-o", tmp_path / str(n), *where) == 0
-        assert [path.read_bytes() for path in (tmp_path / str(n)).iterdir()] == [png]
+        (made,) = [opened(path.read_bytes()) for path in (tmp_path / str(n)).iterdir()]
+        record = json.loads(made.info["h3-kiln"])
+        assert record.pop("paths")["image 1"] == "../phone.jpg"
+        assert (pixels(made), record) == (pixels(expected), json.loads(opened(png).info["h3-kiln"]))
     source = opened(given["phone.jpg"]).transpose(Image.Transpose.ROTATE_270)
     for box, same in (((50, 0, 331, 75), masked), ((10, 30, 50, 60), False)):
         assert (expected.crop(box).tobytes() == source.crop(box).tobytes()) == same
@@ -198,7 +204,7 @@ def test_the_reply_says_what_was_used(door):
     assert abs(reply["created"] - time.time()) < 60 and reply["elapsed_seconds"] > 0
     used = {"size": "64x64", "num_inference_steps": 6, "guidance": 1, "text_encoder": "sharded", "seed": reply["seed"]}
     assert used.items() <= reply["params_used"].items()
-    assert door.ask(GENERATIONS, SMALL | {"seed": reply["seed"]})[1]["data"] == reply["data"]
+    assert door.ask(GENERATIONS, SMALL | {"seed": reply["seed"], "steps": 6})[1]["data"] == reply["data"]
     assert door.ask(GENERATIONS, SMALL)[1]["seed"] != reply["seed"]
 
 
@@ -210,7 +216,7 @@ def test_nothing_is_passed_over_in_silence(door):
     assert "transparency" in reply.warnings[0] and "soft_start" in reply.warnings[1]
 
 
-@pytest.mark.parametrize("format", ["png", "jpeg", "webp"])
+@pytest.mark.parametrize("format", ["png", "jpeg", "webp", "tiff"])
 def test_formats_and_links(door, format):
     (file,) = files(generate(door, output_format=format))
     assert opened(file).format == format.upper()
@@ -236,9 +242,29 @@ def test_what_the_server_tells_of_itself(door):
 
 @pytest.mark.parametrize("header", ["", "Bearer wrong", f"Basic {KEY}", "Bearer s\xe9same"])
 def test_a_wrong_key_is_refused(door, header):
-    for path, body in ((GENERATIONS, SMALL), (EDITS, SMALL), ("/v1/models", None), ("/v1/config", None)):
+    asked = [(GENERATIONS, SMALL), (EDITS, SMALL)]
+    asked += [(path, None) for path in ("/v1/models", "/v1/config", "/status", "/metrics")]
+    if door.comfy:
+        asked += [("/convert", {}), ("/missing?vae=absent", None)]
+    for path, body in asked:
         status, reply = door.ask(path, body, Authorization=header)
         assert (status, reply["error"]["code"]) == (401, "invalid_api_key")
+
+
+def test_the_canvas_keeps_its_helpers_without_the_key(inside):
+    assert "absent" in inside.comfy.get("/canvas/h3-kiln/missing?vae=absent")["vae"]["download"]
+    assert inside.ask("/missing?vae=absent")[1] == inside.comfy.get("/api/canvas/h3-kiln/missing?vae=absent")
+
+
+def test_serve_keeps_nothing_of_a_request_on_disk(alone):
+    def kept():
+        return set((alone.scratch / "cache").rglob("*.safetensors"))
+
+    before = kept()
+    generate(alone, prompt="a secret")
+    edit(alone, saved(noise(seed=9)))
+    assert kept() == before
+    assert not list(alone.scratch.glob("cache/prompts/**/*.safetensors"))
 
 
 BAD = [
@@ -253,18 +279,22 @@ BAD = [
     ({"draft_steps": 7}, "draft_steps is 7"),
     ({"start": "https://example.test/a.png"}, "never fetched"),
     ({"guidance_scale": 4.5}, "Guidance is distilled"),
-    ({"negative_prompt": "blur"}, "without guidance"),
+    ({"negative_prompt": "blur"}, "without guidance.*prompt_weights"),
     ({"n": 11}, "1 to 10"),
     ({"n": True}, "1 to 10"),
     ({"seed": -2}, "seed is -2"),
     ({"seed": 1.5}, "seed is 1.5"),
     ({"seed": float("nan")}, "seed is nan"),
     ({"size": "big"}, "WIDTHxHEIGHT"),
-    ({"size": "8192x8192"}, "24 MP"),
+    ({"size": "16384x16384"}, "100 MP"),
     ({"size": "2048x64"}, "8:1"),
     ({"width": 128}, "says otherwise"),
     ({"output_format": "gif"}, "png, jpeg, webp"),
     ({"stream": True, "partial_images": 4}, "0 to 3"),
+    ({"size": "16384x2048", "output_format": "webp"}, "16383"),
+    ({"sigmas": "1,x"}, "list of numbers"),
+    ({"notes": {"seed": 1}}, "only mark and paths"),
+    ({"notes": {"mark": 1}}, "mark as text"),
     ({"image": "data:"}, "/v1/images/edits"),
     ({"models": {"model": "absent"}}, "sharded"),
     ({"models": {"modle": "plain"}}, "(?i)models"),
@@ -310,7 +340,7 @@ def test_limits_on_size(door):
     assert door.ask(GENERATIONS, iter([b" " * 10**6] * 3))[0] == 413
     form = "multipart/form-data; boundary=x"
     assert door.ask(EDITS, b"", Content_Length="200000001", Content_Type=form)[0] == 413
-    for image in (saved(Image.new("1", (9000, 9000))), [saved(Image.new("1", (8000, 8000)))] * 4):
+    for image in (saved(Image.new("1", (13000, 13000))), [saved(Image.new("1", (9000, 9000)))] * 4):
         with pytest.raises(openai.APIStatusError, match="Shrink") as caught:
             edit(door, image)
         assert caught.value.status_code == 413
@@ -414,6 +444,9 @@ def test_health_follows_the_model_files(inside):
     try:
         assert "was not found" in until(lambda: inside.ask("/health")[1].get("error"))["message"]
         assert inside.ask("/health")[0] == inside.ask(GENERATIONS, SMALL)[0] == 503
+        status, reply = inside.ask("/health", Authorization="")
+        assert (status, reply["error"]["code"]) == (503, "model_unavailable")
+        assert not any(detail in str(reply) for detail in ("sharded", "plain", "/"))
     finally:
         hidden.rename(link)
     until(lambda: inside.ask("/health")[0] == 200)
@@ -440,6 +473,23 @@ def test_a_list_on_the_server_names_its_own_model(inside, plain, tmp_path, monke
         assert command(*flags, "--model", "plain") == 1 and summary in capsys.readouterr().err
     (path,) = (tmp_path / "out").iterdir()
     assert pixels(opened(path.read_bytes())) == pixels(make(plain, encoder="auto").images[0])
+
+
+def test_a_list_on_the_server_notices_a_retrained_lora(inside, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    (inside.comfy.base / "models/loras").mkdir(exist_ok=True)
+    flags = [*TINY, "--seed", 1, "--lora", "epoch.safetensors", "--name", "cat.webp", "--server", inside.url]
+    for seed, count in ((0, 1), (0, 1), (1, 2)):
+        write_lora(inside.comfy.base / "models/loras/epoch.safetensors", seed)
+        assert command("generate", PROMPT, *flags, "-o", tmp_path) == 0
+        assert len({path.read_bytes() for path in tmp_path.iterdir()}) == len(list(tmp_path.iterdir())) == count
+
+
+def test_a_comparison_runs_on_a_server(inside, tmp_path, monkeypatch):
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    assert command("compare", PROMPT, *TINY, "--vary", "steps=2,1", "--server", inside.url, "-o", tmp_path) == 0
+    first, second = json.loads((tmp_path / "compare.json").read_text())
+    assert first["seconds"] > 0 and 0 < second["psnr"] < 100
 
 
 def test_serve_reports_its_start(alone):
@@ -518,6 +568,8 @@ def test_the_example_collects_its_picture(inside, tmp_path):
 
 def holds(now, then):
     """Whether a reply has all that a frozen one had, in which "<int>" stands for any int."""
+    if isinstance(then, dict) and "body_bytes" in then:  # the limits, which may rise
+        return all(now[key] >= value if isinstance(value, int) else key in now for key, value in then.items())
     if isinstance(then, dict):
         return all(key in now and holds(now[key], value) for key, value in then.items())
     if isinstance(then, list):
@@ -525,8 +577,9 @@ def holds(now, then):
     return then == f"<{type(now).__name__}>" or now == then
 
 
-def test_the_released_replies(door):
-    for then in json.loads((ROOT / "tests/frozen/0.1/replies.json").read_text()):
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_the_released_replies(door, release):
+    for then in json.loads((ROOT / f"tests/frozen/{release}/replies.json").read_text()):
         status, reply = door.ask(then["path"], then["body"])
         assert status == then["status"] and holds(reply, then["reply"]), (then, reply)
 
@@ -539,22 +592,25 @@ def test_an_error_keeps_its_code_through_comfyuis_queue(inside, plain):
     assert (status, reply["error"]["code"]) == (500, "not_finite")
 
 
-def test_qkv_order_and_a_loras_warning_reach_every_door(inside, sharded, tmp_path):
+def test_qkv_order_reaches_every_door(inside, sharded, tmp_path):
     random, layer = torch.Generator().manual_seed(0), "blocks.0.attn.qkv_proj"
     shapes = {f"{layer}.lora_A.default.weight": (4, 192), f"{layer}.lora_B.default.weight": (384, 4)}
     (path := inside.comfy.base / "models/loras/my:style.safetensors").parent.mkdir(exist_ok=True)
     save_file({name: torch.randn(shape, generator=random) / 4 for name, shape in shapes.items()}, path)
     found = {}
-    for order in ("auto", "stacked"):
+    for order in ("interleaved", "stacked"):
         with Kiln(sharded, loras=[(path, 0.5, order)], device="cpu") as kiln:
             found[order] = pixels(kiln.generate(PROMPT, seed=5, width=64, height=64, min_canvas=32)[0])
-        for _ in range(2):
-            reply = generate(inside, {"models": {"loras": [[path.name, 0.5, order]]}})
-            assert pixels(opened(files(reply)[0])) == found[order]
-            assert ["qkv_order" in warning for warning in reply.warnings] == [True] * (order == "auto")
+        picture = opened(files(generate(inside, {"models": {"loras": [[path.name, 0.5, order]]}}))[0])
+        assert pixels(picture) == found[order]
+        assert json.loads(picture.info["h3-kiln"])["loras"] == [[path.name, 0.5, order]]
     flags = ["--model", sharded, "--device", "cpu", "--lora", f"{path}:0.5:stacked", "-o", tmp_path]
     assert command("generate", PROMPT, *TINY, "--seed", 5, *flags) == 0
-    assert [pixels(opened(made.read_bytes())) for made in tmp_path.iterdir()] == [found["stacked"]] != [found["auto"]]
+    assert (
+        [pixels(opened(made.read_bytes())) for made in tmp_path.iterdir()]
+        == [found["stacked"]]
+        != [found["interleaved"]]
+    )
 
 
 def data_url(image):
@@ -637,32 +693,72 @@ def test_a_loras_warnings_come_every_time_and_its_strength_is_explained(inside):
     assert (ask(101)[0], ask(101)[1]["error"]["message"]) == (400, "strength is 101. Use a number from -100 to 100.")
 
 
-def test_a_schedule_and_a_start_are_the_same_on_every_door(inside, alone, kiln, sharded, tmp_path, monkeypatch):
-    settings = {"steps": 4, "draft_steps": 1, "method": "lcm", "denoise": 0.6, "seed": 5, "min_canvas": 32}
-    start, mask = noise(128, 64), soft_mask((128, 64), (0, 0, 48, 48))
-    expected = [*map(pixels, kiln.generate(PROMPT, start=start, mask=mask, batch_size=2, **settings))]
-    assert expected[0] != pixels(kiln.generate(PROMPT, start=start, mask=mask, **settings | {"steps": 6})[0])
-    assert (
-        Image.frombytes("RGB", (128, 64), expected[0][2]).crop((48, 0, 128, 64)).tobytes()
-        == start.crop((48, 0, 128, 64)).tobytes()
-    )
-    for door in (inside, alone):
-        body = {"prompt": PROMPT, "start": data_url(start), "mask": data_url(mask), "n": 2, **settings}
-        body["num_inference_steps"] = body.pop("steps")
-        pngs = [opened(base64.b64decode(each["b64_json"])) for each in door.ask(GENERATIONS, body)[1]["data"]]
-        assert [*map(pixels, pngs)] == expected
-    nodes = json.loads(pngs[1].info["prompt"])
-    for name, image in (("start", start), ("mask", mask)):
-        inside.comfy.upload(image, nodes[name]["inputs"]["image"])
-        image.save(tmp_path / f"{name}.png")
-    assert pixels(inside.comfy.run(nodes).images[0]) == expected[1]
+# Each case has its pictures, and settings of which each changes the result.
+CASES = {
+    "text": ([], {"steps": 3, "draft_steps": 1, "method": "lcm", "soft_start": True, "prompt_weights": True}),
+    "size": ([], {"width": 96, "height": 32, "min_canvas": 96, "seed": 6, "kernels": "reference"}),
+    "sigmas": ([], {"sigmas": "1,0.7,0.3,0", "nvfp4_steps": 1}),
+    "spacing": ([], {"spacing": "pdmd_video"}),
+    "tiles": (["start"], {"denoise": 0.6, "tile_size": 64}),
+    "inpainting": (["start", "mask"], {"denoise": 0.6}),
+    "masked": (["image", "mask"], {"margin": 16, "grow": 4, "feather": 6, "match_colour": True, "reference_size": 96}),
+    "found mask": (["image"], {"keep_unchanged": True}),
+}
 
+
+def test_the_cases_cover_every_setting():
+    covered = {name for _, settings in CASES.values() for name in settings}
+    # A batch is in test_every_door_gives_the_same_picture, and only a GPU has another attention: see BAD.
+    assert covered | {"batch_size", "attention"} == {*Request.described(), "sigmas"}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_setting_reaches_every_door(inside, alone, kiln, sharded, tmp_path, monkeypatch, case):
     monkeypatch.setenv("H3_KILN_API_KEY", KEY)
-    (tmp_path / "list.jsonl").write_text(
-        json.dumps({"prompt": PROMPT, "start": "start.png", "mask": "mask.png", **settings})
-    )
-    for n, where in enumerate([["--model", sharded, "--device", "cpu"], ["--server", inside.url]]):
-        assert (
-            command("generate", "-f", tmp_path / "list.jsonl", "--name", "{stem}", "-o", tmp_path / str(n), *where) == 0
-        )
-        assert pixels(opened((tmp_path / f"{n}/start.png").read_bytes())) == expected[0]
+    monkeypatch.chdir(tmp_path)
+    roles, own = CASES[case]
+    prompt = "a (red:3) circle"
+    pictures = {role: soft_mask((128, 64), (8, 8, 48, 48)) if role == "mask" else noise(128, 64) for role in roles}
+    paths = {role: f"{role}.png" for role in roles}
+    for role, picture in pictures.items():
+        picture.save(paths[role])
+    usual = {"seed": 5, "min_canvas": 32, "steps": 2} | ({} if roles else {"width": 64, "height": 64})
+
+    def from_the_class(settings):
+        given = {"images" if role == "image" else role: path for role, path in paths.items()}
+        (picture,) = kiln.generate(prompt, **given, **usual | settings)
+        return picture
+
+    def seen(picture, mask):
+        return pixels(picture), mask and pixels(mask)
+
+    made = from_the_class(own)
+    expected = seen(made, made.info.get("mask"))
+    for name in own:
+        other = from_the_class({each: value for each, value in own.items() if each != name})
+        assert seen(other, other.info.get("mask")) != expected, name
+
+    settings = usual | own
+    for door in (inside, alone):
+        body = {"prompt": prompt, **settings, **{role: data_url(picture) for role, picture in pictures.items()}}
+        status, reply = door.ask(EDITS if roles else GENERATIONS, body)
+        assert status == 200, reply
+        entry = {name: opened(base64.b64decode(text)) for name, text in reply["data"][0].items() if "b64" in name}
+        assert seen(entry["b64_json"], entry.get("mask_b64_json")) == expected
+
+    row = {"prompt": prompt, **settings, **paths}
+    Path("list.jsonl").write_text(json.dumps(row))
+    with open("list.csv", "w", newline="") as table:
+        csv.writer(table).writerows([row, row.values()])
+    flags = [f"--{name.replace('_', '-')}={value}".removesuffix("=True") for name, value in (settings | paths).items()]
+    here = ["--model", sharded, "--device", "cpu"]
+    commands = [[prompt, *flags, *here], ["-f", "list.jsonl", *here], ["-f", "list.csv", "--server", alone.url]]
+    for number, words in enumerate(commands):
+        assert command("generate", *words, "--name", number, "-o", "out") == 0
+        mask = Path(f"out/{number}.mask.png")
+        found = opened(mask.read_bytes()) if mask.exists() else None
+        assert seen(opened(Path(f"out/{number}.png").read_bytes()), found) == expected
+
+    for role, picture in pictures.items():
+        inside.comfy.upload(picture, paths[role])
+    assert [pixels(image) for image in inside.comfy.run(json.loads(made.info["prompt"])).images][:1] == [pixels(made)]
