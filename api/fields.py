@@ -127,7 +127,7 @@ def check_alone(fields: Mapping[str, Any]) -> Request:
     return Request(**_settings(without_guidance(present(fields))))
 
 
-def request_from(fields: Mapping[str, Any], warn: Callable[[str], None], **pictures: object) -> Request:
+def request_from(fields: Mapping[str, Any], warn: Callable[[str], None], **pictures: Any) -> Request:
     """`pictures` are the request's images, start and mask. A setting that is not among the fields stays unset."""
     fields = without_guidance(present(fields))
     if "prompt" not in fields:

@@ -61,7 +61,8 @@ def lora_paths(loras: Sequence[Lora]) -> dict[str, Path]:
 
 
 def of_pictures(request: Request) -> dict[str, str]:
-    return {role: of_picture(path) for role, path in picture_paths(request).items()}
+    """Of those that are plain files. Whoever reads a missing one reports it."""
+    return {role: of_picture(path) for role, path in picture_paths(request).items() if os.path.isfile(path)}
 
 
 def of_picture(path: Path) -> str:

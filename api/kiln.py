@@ -82,9 +82,10 @@ class Kiln:
         size defaults to that of `start`, or of the first of `images`, or to 2048x2048. `mask` is transparent where
         that picture may change. `progress(stage, done, total)` is called as the work goes on, and may raise to cancel.
         """
-        settings = {"seed": random_seed(), **fields.without_guidance(fields.present(settings))}
-        pictures = {"images": _images(images), "start": start, "mask": mask}
-        requests = [Request(prompt=text, **pictures, **settings) for text in _prompts(prompt)]
+        given = fields.without_guidance(fields.present(settings))
+        given.setdefault("seed", random_seed())
+        given |= {"images": _images(images), "start": start, "mask": mask}
+        requests = [Request(prompt=text, **given) for text in _prompts(prompt)]
         if not requests:
             return []
         files = self._identities | identities.of_pictures(requests[0])

@@ -60,7 +60,7 @@ def draw(entries: Sequence[Entry], columns: int = 0) -> Sheet:
     if len(groups) == len(entries):  # nothing is compared, so they need no rows of their own
         groups = [list(range(len(entries)))]
     in_labels = [name for name in names if _differs_within(name, entries, groups)]
-    in_headings = [name for name in names if name not in in_labels and (name in SUBJECT or differs(name, entries))]
+    in_headings = [name for name in names if name not in in_labels and (name in SUBJECT or _differs(name, entries))]
     labels = _captions(entries, in_labels, _LABEL_CHARACTERS)
     headings = _captions(entries, in_headings, _HEADING_CHARACTERS)
     if not any(labels):
@@ -84,12 +84,12 @@ def _groups(entries: Sequence[Entry]) -> list[list[int]]:
     return list(groups.values())
 
 
-def differs(name: str, entries: Sequence[Entry]) -> bool:
+def _differs(name: str, entries: Sequence[Entry]) -> bool:
     return any(entry.settings.get(name) != entries[0].settings.get(name) for entry in entries)
 
 
 def _differs_within(name: str, entries: Sequence[Entry], groups: Sequence[Sequence[int]]) -> bool:
-    return any(differs(name, [entries[index] for index in group]) for group in groups)
+    return any(_differs(name, [entries[index] for index in group]) for group in groups)
 
 
 def _captions(entries: Sequence[Entry], names: Sequence[str], limit: int) -> list[str]:

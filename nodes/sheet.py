@@ -22,7 +22,8 @@ def _as_rgb(picture: torch.Tensor) -> Image.Image:
 
 
 def _settings(record: Record) -> Record:
-    return {name: value for name, value in record.items() if name != "used" and value is not None}
+    settings = record | {"references": record.get("used", {}).get("references")}
+    return {name: value for name, value in settings.items() if name != "used" and value is not None}
 
 
 class H3KilnSheet(Node):

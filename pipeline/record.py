@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 KEY = "h3-kiln"  # the name of the text that holds it
 Record = dict[str, Any]
+# On the canvas these belong to other nodes, and the graph has them.
+_OUTSIDE_THE_SAMPLER = ("reference_size", "margin", "grow", "feather", "match_colour", "keep_unchanged")
 _AS_LIST = Strict(False)  # JSON has no tuples
 
 
@@ -24,6 +26,8 @@ def of_result(result: "Result") -> list[Record]:
     """One for each picture, with all that the Sampler knows."""
     job = result.job
     used = {"canvas": list(job.canvas), "sigmas": list(job.schedule.sigmas), "kernels": result.kernels}
+    if job.outline.references:
+        used["references"] = [str(size) for size in job.outline.references]
     shared = {**_settings(job), **_models(job), "version": VERSION, "used": used}
     return [shared | {"seed": seed} for seed in result.seeds]
 
@@ -37,8 +41,7 @@ def _settings(job: "Job") -> Record:
     settings["prompt_weights"] = conditioning.prompt_weights
     if job.request.sigmas:
         settings["sigmas"] = list(job.request.sigmas)
-    del settings["batch_size"]
-    return settings
+    return {name: value for name, value in settings.items() if name not in ("batch_size", *_OUTSIDE_THE_SAMPLER)}
 
 
 def _models(job: "Job") -> Record:
@@ -69,10 +72,12 @@ def with_request(record: Record, request: Request, identities: Mapping[str, str]
 
     The request's pictures are names. `identities` has a digest for each file that went into the picture.
     """
-    of_the_batch = ("seed", "batch_size")
-    given = {name: value for name, value in request.given.items() if name not in of_the_batch and value is not None}
+    # The Sampler may have seen only a cut-out, and on ComfyUI's queue its sigmas were rounded to 32 bits.
+    asked = {name: getattr(request, name) for name in ("width", "height", *_OUTSIDE_THE_SAMPLER)}
+    if request.sigmas:
+        asked["sigmas"] = list(request.sigmas)
     pictures = {"images": list(request.images), "start": request.start, "mask": request.mask}
-    return {**record, "prompt": request.prompt, **given, **pictures, "files": dict(identities)}
+    return {**record, **asked, **pictures, "files": dict(identities)}
 
 
 def texts(record: Record | None, graph: Mapping[str, object]) -> dict[str, str]:

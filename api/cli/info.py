@@ -35,7 +35,9 @@ def _read(path: Path) -> Record:
 
 def _shown(value: object) -> str:
     """Control characters are spelled out, since a stranger's picture could otherwise write to the terminal."""
-    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return value if value.isprintable() else repr(value)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -72,16 +72,20 @@ class Remake:
         is_whole = isinstance(used, list) and settings.get("denoise") == 1
         if "sigmas" not in settings and is_whole and len(used) - 1 != settings.get("steps"):
             settings["sigmas"] = used
+        if settings.get("sigmas"):
+            settings.pop("steps", None)
         try:
             request = Request(**settings)
         except KilnError as error:
             raise KilnError(f"{self._picture} has a record that cannot be used: {error}") from error
-        for name, value in ({"seed": request.seed} | request.changed).items():
-            self._add(name, value)
-        # An edit follows its picture's size unless the usual one is asked for.
+        # Left out, the seed would be drawn, an edit's size would follow its picture, and a LoRA might choose the steps.
+        stated = ["seed", *request.changed]
         if self._record["images"] or self._record.get("start"):
-            for side in {"width", "height"} - request.changed.keys():
-                self._add(side, getattr(request, side))
+            stated += ["width", "height"]
+        if self._record.get("loras") and not request.sigmas:
+            stated.append("steps")
+        for name, value in fields.among(request.settings, stated).items():
+            self._add(name, value)
         if request.sigmas:
             self._add("sigmas", request.sigmas)
 

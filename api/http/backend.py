@@ -22,7 +22,7 @@ class Backend(Protocol):
     def identities(self, models: Models) -> dict[str, str]:
         """Of the files that it would use for these."""
 
-    def status(self) -> dict[str, Any]: ...
+    def status(self) -> Mapping[str, object]: ...
 
     def scratch(self) -> Path | None:
         """Where uploads and linked pictures may lie. None is the system's temporary folder."""

@@ -23,7 +23,7 @@ from ...pipeline.pictures.inputs import MAX_TOTAL_PIXELS
 from ...pipeline.request import MAX_STEPS, Request
 from .. import fields, identities
 from ..models import Models
-from .backend import Backend, Preview  # noqa: F401
+from .backend import Backend
 from .body import MAX_BODY_BYTES, MAX_TEXT_BYTES, as_object, read_body
 from .errors import ApiError, client_left, wrong_key
 from .links import Links

@@ -23,7 +23,7 @@ from ...memory.encoding_cache import keep_prompts_off_disk
 from ...pipeline import record as records
 from ...pipeline.pictures import outputs
 from ...pipeline.request import Request, random_seed
-from ...pipeline.status import status
+from ...pipeline.status import Status, status
 from .. import fields, identities
 from ..models import Models, checked_loras
 from ..runner import Runner
@@ -83,7 +83,7 @@ class Standalone:
     def identities(self, models: Models) -> dict[str, str]:
         return self._identities
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Status:
         return status(self.device)
 
     def scratch(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,8 @@ class Comparison:
                 tasks = self.batch.plan(applied(variant, item, self._loras))
                 cells += [(index, Cell(task, variant)) for index, task in enumerate(tasks)]
                 check_count(len(self.cells) + len(cells))
+            if any(cell.task.path == self._folder / SHEET for _, cell in cells):
+                raise KilnError(f"--name gives {SHEET}, which is the sheet's own name. Choose another.")
             self.cells += [cell for _, cell in sorted(cells, key=lambda pair: pair[0])]
 
     def make(self) -> None:
@@ -92,7 +94,7 @@ class Comparison:
             for cell, path in found
         ]
         drawn = sheet.draw(entries, columns)
-        varying = self._varying(entries)
+        varying = _varying(self.cells)
         rows = [
             {
                 "settings": _values(cell, path, varying),
@@ -105,10 +107,6 @@ class Comparison:
         files.write_bytes(self._folder / SHEET, outputs.write(Photo.of(drawn.image)))
         files.write_bytes(self._folder / REPORT, json.dumps(rows, indent=1).encode())
         return [self._folder / SHEET, self._folder / REPORT]
-
-    def _varying(self, entries: Sequence[sheet.Entry]) -> list[str]:
-        subjects = [name for name in sheet.SUBJECT if sheet.differs(name, entries)]
-        return list(dict.fromkeys([*subjects, *(name for cell in self.cells for name in cell.variant)]))
 
 
 def _read_times(path: Path) -> dict[str, float]:
@@ -136,22 +134,33 @@ def _load(path: Path) -> Image.Image:
     return Image.fromarray(images.read(path, path.name, say).srgb())
 
 
-def _shown(cell: Cell) -> dict[str, object]:
-    """What the sheet may label it with."""
+def _settings(cell: Cell) -> dict[str, Any]:
+    """What may tell it from the others: its subject, its variant, and its line's own settings."""
     request = cell.task.request
-    shown: dict[str, object] = {"prompt": request.prompt, "seed": request.seed}
+    settings = {"prompt": request.prompt, "seed": request.seed, **cell.variant}
+    settings |= fields.among(request.given, [*cell.variant, *request.changed])  # as numbers, and no longer as text
+    if "size" in settings:
+        settings = {name: value for name, value in settings.items() if name not in ("width", "height")}
+    if "strength" in settings:
+        settings["strength"] = float(settings["strength"])
     if source := request.images[0] if request.images else request.start:
-        shown["picture"] = source.name
-    shown |= {name: value for name, value in cell.variant.items() if name not in ("lora", "strength", *shown)}
-    if "loras" in cell.task.models:
-        shown["loras"] = described(cell.task.models)["loras"]
-    return shown
+        settings["picture"] = source.name
+    return settings
 
 
-def _values(cell: Cell, path: Path, names: Sequence[str]) -> Mapping[str, Any]:
-    """Typed as JSON, and from the picture's record where the variant leaves one as it was given."""
-    values = records.parse(outputs.texts_of(path).get(records.KEY, "{}")) | cell.variant
-    values |= fields.among(cell.task.request.given, cell.variant) | fields.among(_shown(cell), sheet.SUBJECT)
-    if "strength" in values:
-        values["strength"] = float(values["strength"])
+def _shown(cell: Cell) -> dict[str, Any]:
+    """For the sheet, which names a LoRA and its strength together."""
+    shown = {name: value for name, value in _settings(cell).items() if name not in ("lora", "strength")}
+    return shown | fields.among(described(cell.task.models), ["loras"])
+
+
+def _varying(cells: Sequence[Cell]) -> list[str]:
+    each = [_settings(cell) for cell in cells]
+    names = dict.fromkeys(name for settings in each for name in settings)
+    return [name for name in names if any(settings.get(name) != each[0].get(name) for settings in each)]
+
+
+def _values(cell: Cell, path: Path, names: Sequence[str]) -> dict[str, Any]:
+    """A setting that this cell leaves alone is taken from its picture's record."""
+    values = records.parse(outputs.texts_of(path).get(records.KEY, "{}")) | _settings(cell)
     return {name: values.get(name) for name in names}

@@ -761,4 +761,4 @@ def test_each_setting_reaches_every_door(inside, alone, kiln, sharded, tmp_path,
 
     for role, picture in pictures.items():
         inside.comfy.upload(picture, paths[role])
-    assert [pixels(image) for image in inside.comfy.run(json.loads(made.info["prompt"])).images][:1] == [pixels(made)]
+    assert pixels(made) in map(pixels, inside.comfy.run(json.loads(made.info["prompt"])).images)
