@@ -196,6 +196,8 @@ class H3KilnStitch(Node):
         match_colour: Sequence[bool] = (False,),
         blend: Sequence[bool] = (True,),
     ) -> io.NodeOutput:
+        if not image or not crop:
+            return io.NodeOutput([])
         if len(image) != len(crop) and any(len(each.cuts) > 1 for each in crop):
             raise KilnError(
                 f"Crop made {len(crop)} cut-outs, and there are {len(image)} edits. With a list of prompts or seeds, "
