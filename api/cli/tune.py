@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ... import libraries
+from ...errors import KilnError
 from . import options
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--reset", action="store_true", help="forget all that was tuned, and the kernels that crashed, and stop")
     add("--device", help="cuda, cuda:N, mps or cpu (default: the first of these that exists)")
-    add("--size", metavar="WxH", default="2048x2048", help="of the pictures that you make (default: %(default)s)")
+    add("--size", metavar="WxH", default="2048x2048", help="of the canvas that you sample (default: %(default)s)")
     options.add_models(parser)
 
 
@@ -53,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
     from ..models import Models
 
     request = request_from({"prompt": "tune", "size": args.size}, print)
+    if not request.width or not request.height:
+        raise KilnError(f"--size is {args.size!r}. Give both sides, such as 2048x2048.")
     device = find_device(args.device)
     models = Models.choose(**options.models(args)).open(locate)
     handle = models.transformer

@@ -105,6 +105,8 @@ class Tuner:
                 fit[name] = candidate
         contender = self._contender(slot)
         runs = {name: contender(candidate) for name, candidate in fit.items()}
+        for run in runs.values():  # the first call may plan or allocate, which would put it out of the race
+            seconds(run, self._target.device)
         times = race(runs, self._target.device, self._rounds)
         if "cudnn" in times:
             times["cudnn"] += self._planning_seconds(fit["cudnn"])

@@ -368,6 +368,12 @@ def test_damaged_settings_are_refused_until_they_are_reset(damage):
     assert restart() == KernelSet()
 
 
+@pytest.mark.parametrize("size", ["0x0", "big", "99999x99999"])
+def test_tune_refuses_a_size_that_is_none(plain, size):
+    with pytest.raises(KilnError, match="size|width"):
+        run_tune("--model", plain, "--size", size)
+
+
 def test_tune_keeps_to_the_memory_budget(plain, monkeypatch):
     monkeypatch.setenv("H3_KILN_MEMORY_GB", "0.001")
     with pytest.raises(NoRoomError, match="smaller --size"):
