@@ -22,11 +22,8 @@ from . import budget, compiled_cache, kernel_settings, stages
 
 STAGE = "checking kernels"
 SETTING = "H3_KILN_KERNELS"
-NEEDS = {
-    "int8": "a comfy-kitchen that has it, such as 0.2.41",
-    "sol": "a comfy-kitchen that has it, such as 0.2.41",
-    "sage": "the sageattention package",
-}
+KITCHEN = "comfy-kitchen 0.2.41 or later"
+NEEDS = {"int8": KITCHEN, "sol": KITCHEN, "sage": "the sageattention package"}
 NO_COMPILER = (
     "Compiling needs Triton, a C compiler and Python's headers (on Ubuntu: apt install build-essential python3-dev). "
     "Without it sampling is slower, and fp8 is slower than bf16."
@@ -78,14 +75,16 @@ def choose_kernels(
 
 def survey(device: torch.device, config: TransformerConfig, precision: str, progress: Progress) -> list[Verdict]:
     """Checks every candidate that the device is offered, and not only those that would be used."""
-    kernels = choose_kernels(device, config, precision, "exact", progress)
+    chosen = choose_kernels(device, config, precision, "exact", progress)
     target = Target(device, config, precision, weighted=True)
     verdicts = []
     with checks(target, progress) as checker:
+        kernels = target.unchosen
         for slot in target.slots:
             for name in table.offered(slot, target, kernels)[:-1]:
                 fault = checker.fault(slot, kernels.using(slot, name))
-                verdicts.append(Verdict(slot, name, fault, in_use=getattr(kernels, slot) == name))
+                verdicts.append(Verdict(slot, name, fault, in_use=getattr(chosen, slot) == name))
+            kernels = kernels.using(slot, getattr(chosen, slot))
     return verdicts
 
 
@@ -102,6 +101,10 @@ def _probe_bytes(target: Target) -> int:
         return 0
     shapes = target.transformer.matrix_shapes if target.transformer else []
     return 5 * 10**8 + 6 * max(map(math.prod, shapes), default=0)
+
+
+def _noting(kernels: KernelSet, note: str) -> KernelSet:
+    return replace(kernels, notes=(*kernels.notes, note))
 
 
 class Checker:
@@ -151,22 +154,20 @@ class Checker:
 
     def _first_fit(self, slot: str, tuned: str | None, kernels: KernelSet) -> KernelSet:
         names = table.preferred(slot, self._target, kernels)
-        if tuned is not None and tuned in table.offered(slot, self._target, kernels):
-            names = [tuned, *(name for name in names if name != tuned)]
-        elif tuned not in (None, PLAIN[slot]) and (slot != "tiling" or kernels.epilogue == "triton"):
-            kernels = self._noting(kernels, f"{slot}={tuned} was tuned, but is no longer offered. Run `h3-kiln tune`.")
+        in_use = slot != "tiling" or kernels.epilogue == "triton"
+        if tuned is not None and in_use:
+            if tuned in table.offered(slot, self._target, kernels):
+                names = [tuned, *(name for name in names if name != tuned)]
+            else:
+                kernels = _noting(kernels, f"{slot}={tuned} was tuned, but is no longer offered. Run `h3-kiln tune`.")
         for name in names:  # the plain one is among them, and always fits
             fault = self.fault(slot, kernels.using(slot, name))
             if fault is None:
                 break
             advice = f" {NO_COMPILER}" if name == "compiled" else ""
             note = f"The kernel {slot}={name} is not used on {self._target.device}: {fault}.{advice}"
-            kernels = self._noting(kernels, note)
+            kernels = _noting(kernels, note)
         return kernels.using(slot, name)
-
-    def _noting(self, kernels: KernelSet, note: str) -> KernelSet:
-        log.info("H3 Kiln: %s", note)
-        return replace(kernels, notes=(*kernels.notes, note))
 
     def _check(self, slot: str, candidate: KernelSet) -> str | None:
         """Runs the probes, and once more with memory freed if there was no room."""

@@ -241,7 +241,7 @@ def _run_block(
     config: TransformerConfig, layout: Layout, x: Tensor, block: Block, modulation: Tensor, kernels: KernelSet
 ) -> dict[str, Tensor]:
     """q, k and v are compared by themselves, since attention over random rows would average their faults away."""
-    results = {}
+    results: dict[str, Tensor] = {}
 
     def note_and_pass_v(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         results.update(q=q, k=k, v=v)

@@ -1,7 +1,5 @@
 """Every CUDA kernel at the released widths."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -84,7 +82,7 @@ def test_one_linears_error(precision, matmul):
         pytest.skip("comfy-kitchen has no CUDA kernels here")
     make = RandomTensors(GPU)
     x, weight = make.normal(203, 5376), make.normal(1024, 5376)
-    found = project(replace(chosen(precision), matmul=matmul), x, quantised(weight, precision))
+    found = project(chosen(precision, matmul=matmul), x, quantised(weight, precision))
     assert relative_error(found, x.float() @ weight.float().T) == pytest.approx(ERRORS[precision][1], rel=0.12)
 
 
