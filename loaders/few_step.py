@@ -10,28 +10,39 @@ from collections.abc import Iterator, Mapping
 from ..engine.sampling.schedule import GRID_STEPS, Grid
 from .find import Location
 
+UNKNOWN = "unknown"  # in place of a `spacing`
 # The published merges and LoRAs, by the `spacing` that each needs. The merges hold the video model's LoRA.
 _PUBLISHED = {
     "pdmd_video": re.compile(r"minimax[-_]h3[-_]image[-_]pdmd[-_](2step(?!s)|merged)|pdmd[-_]2nfe", re.IGNORECASE),
     "pdmd_image": re.compile(r"minimax[-_]h3[-_]image[-_]pdmd[-_]2steps", re.IGNORECASE),
 }
-_FEW_STEPS = re.compile(r"dmd|turbo|lightning|lightx2v|(?<![a-z0-9])[1-5][-_ ]?(steps?|nfe)(?![a-z])", re.IGNORECASE)
+# Six steps are the base model's own.
+_FEW_STEPS = re.compile(r"dmd|turbo|lightning|lightx2v|(?<![a-z0-9])[1-578][-_ ]?(steps?|nfe)(?![a-z])", re.IGNORECASE)
 _TITLES = ("name", "ss_output_name", "modelspec.title", "modelspec.merged_from", "general.name")
 _SAVE_NODES = ("ModelSave", "CheckpointSave")
 
 
+def titles(metadata: Mapping[str, str]) -> list[str]:
+    """What a file's metadata calls it."""
+    return [metadata[key] for key in _TITLES if key in metadata]
+
+
+def sounds_few_step(name: str) -> bool:
+    """Whether a name or title has a word that few-step models use."""
+    return _FEW_STEPS.search(name) is not None
+
+
 def merged_into(location: Location, grid: Grid, metadata: Mapping[str, str]) -> str | None:
-    """The `spacing` of the LoRA that the transformer is known to hold, or "unknown" if it only sounds like one."""
+    """The `spacing` of the LoRA that the transformer is known to hold, or UNKNOWN if it only sounds like one."""
     if grid.steps != GRID_STEPS:  # it states its own schedule
         return None
-    titles = [metadata[key] for key in _TITLES if key in metadata]
     # What the metadata says comes before the name, which anyone may have changed.
-    clues = [*_loras_saved_in(metadata), *titles, location.path.name]
+    clues = [*_loras_saved_in(metadata), *titles(metadata), location.path.name]
     for clue in clues:
         for spacing, pattern in _PUBLISHED.items():
             if pattern.search(clue):
                 return spacing
-    return "unknown" if any(map(_FEW_STEPS.search, clues)) else None
+    return UNKNOWN if any(map(sounds_few_step, clues)) else None
 
 
 def _loras_saved_in(metadata: Mapping[str, str]) -> Iterator[str]:
