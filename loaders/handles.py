@@ -46,6 +46,10 @@ class Adapter(Protocol):
     def strength(self) -> float: ...
 
     @property
+    def qkv_order(self) -> str:
+        """As the user gave it."""
+
+    @property
     def few_step(self) -> str | None:
         """For a distilled LoRA, the `spacing` that it needs, or "unknown"."""
 
