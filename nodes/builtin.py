@@ -9,22 +9,19 @@ from PIL import Image
 from ..engine.pictures.references import MAX_PICTURES, EdgeLimits, Picture, to_images
 from ..engine.pictures.sizes import MULTIPLE
 from ..engine.size import Size
+from ..engine.weights import RELEASED
 from ..errors import KilnError
 from ..pipeline.request import MAX_SIDE, Request
 from .encode import summary
 from .host import model_management
 from .host.clip import KilnClip
-from .host.conditioning import to_core
+from .host.conditioning import PIXELS_PER_LATENT, to_core
 from .host.node import Node
 from .host.progress import NodeProgress
-from .host.vae import KilnVae, handle_of
-from .host.workers import executor_for
+from .host.vae import KilnVae, checked_vae
 from .sockets import CATEGORY
 
-# The built-in node's own figures.
-SOCKETS = 100
-LATENT_CHANNELS = 24
-LATENT_RATIO = 16
+SOCKETS = 100  # as the built-in node has, so that any of its links finds its socket
 
 
 class H3KilnImageConditioning(Node):
@@ -89,26 +86,25 @@ class H3KilnImageConditioning(Node):
     ) -> io.NodeOutput:
         progress = NodeProgress()
         from ..pipeline.encoding import Encoding
+        from ..pipeline.executor import LocalExecutor
         from ..pipeline.vae_stages import encode_references
 
         if not isinstance(clip, KilnClip):
             raise KilnError("clip is not from H3 Kiln To CLIP. Connect that, or use ComfyUI's own conditioning node.")
         pictures = _pictures(images or {}, clip.handle.limits, progress)
-        encoding = Encoding(clip.handle, prompt, pictures, soft_start=False)
+        encoding = Encoding(clip.handle, prompt, pictures, soft_start=False, prompt_weights=clip.prompt_weights)
         for warning in encoding.warnings:
             progress.warn(warning)
-        conditioning = executor_for(None).encode(encoding, progress)
+        conditioning = LocalExecutor(clip.patcher.load_device).encode(encoding, progress)
         posteriors = []
         if vae is not None:
-            posteriors = encode_references(
-                handle_of(vae), conditioning, None, True, model_management.device(), progress
-            )
+            posteriors = encode_references(checked_vae(vae).handle, conditioning, None, True, vae.device, progress)
 
         default = pictures[0].size if pictures else Request().size(None)
-        latent = Size(width or default.width, height or default.height).divided(LATENT_RATIO)
-        samples = model_management.to_intermediate(torch.zeros(1, LATENT_CHANNELS, 1, *latent.shape))
+        latent = Size(width or default.width, height or default.height).divided(PIXELS_PER_LATENT)
+        samples = model_management.to_intermediate(torch.zeros(1, RELEASED.in_channels, 1, *latent.shape))
         ui = progress.ui(*summary(conditioning))
-        return io.NodeOutput(to_core(conditioning, posteriors), {"samples": samples}, ui=ui)
+        return io.NodeOutput(to_core(conditioning, posteriors, samples.device), {"samples": samples}, ui=ui)
 
 
 def _pictures(sockets: Mapping[str, torch.Tensor | None], limits: EdgeLimits, progress: NodeProgress) -> list[Picture]:

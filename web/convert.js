@@ -4,6 +4,7 @@ import { app } from "../../scripts/app.js";
 
 const COMMAND = "h3-kiln.convert";
 const LABEL = "Convert to H3 Kiln";
+const GOOD_NEWS_MS = 15000;
 
 // Only the browser knows them all, since some packs' nodes exist there alone.
 function missingTypes(workflow) {
@@ -41,7 +42,8 @@ async function convert() {
     delete workflow.id; // it opens in a tab of its own, and the original stays
     await app.loadGraphData(workflow, true, true, tabName());
     const [verdict, ...details] = notes;
-    toast.add({ severity: runs ? "success" : "warn", summary: verdict, detail: details.join("\n") });
+    const life = runs && details.length === 1 ? GOOD_NEWS_MS : undefined; // what needs reading stays
+    toast.add({ severity: runs ? "success" : "warn", summary: verdict, detail: details.join("\n"), life });
   } catch (error) {
     toast.add({ severity: "error", summary: "Not converted", detail: error.message });
   }

@@ -9,9 +9,9 @@ from ...loaders.find import ModelFolders
 from . import obstacles, wiring
 from .loaders import Files, find_loaders
 from .obstacles import Obstacle
-from .rewrite import TWIN, Changes, Swap, rewrite_api_graph, rewrite_canvas
+from .rewrite import Changes, Swap, rewrite_api_graph, rewrite_canvas
 from .saved import ApiGraph, Canvas, read_api_graph, read_canvas
-from .selection import CONDITIONING, select
+from .selection import select
 
 MOST_LINES = 5  # of obstacles, and of nodes that stay
 
@@ -68,10 +68,10 @@ def _verdict(found: list[Obstacle], files_checked: bool) -> list[str]:
 
 
 def _summary(changes: Changes) -> str:
-    counts = Counter(f"{swap.node.kind} by {swap.part.loader}" for swap in changes.swaps)
-    counts.update(f"{CONDITIONING} by {TWIN}" for _ in changes.conditionings)
-    parts = [text if count == 1 else f"{text} ({count} times)" for text, count in counts.items()]
-    return f"Replaced {', '.join(parts)}. All else is as it was."
+    counts = Counter(swap.node.kind for swap in changes.swaps)
+    counts.update(node.kind for node in changes.conditionings)
+    parts = [kind if count == 1 else f"{kind} ({count})" for kind, count in counts.items()]
+    return f"Now H3 Kiln's: {', '.join(parts)}. All else is as it was."
 
 
 def _few(lines: list[str]) -> list[str]:

@@ -16,7 +16,9 @@ _REFUSED = {
         r"Model(Merge|Save).*|(ImageOnly)?CheckpointSave": "needs the model's weights. Run it on the built-in loader",
         r"TrainLoraNode": "trains the model. Run it on the built-in loader",
         r"MultiGPU_WorkUnits": "copies the model. Use H3 Kiln Cluster with the H3 Kiln Sampler",
-        r"MiniMax(ChunkFeedForward|LowVRAMAttention)": f"patches the built-in layers, and is not needed. {_REMOVE}",
+        r"MiniMax(ChunkFeedForward|LowVRAMAttention|H3MemoryEfficientSageAttentionPatch)": (
+            f"patches the built-in model's own layers. {_REMOVE}"
+        ),
     },
     Load.CLIP: {
         r"CLIP(Merge|Save).*": "needs the encoder's weights. Run it on the built-in loader",

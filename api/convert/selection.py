@@ -128,14 +128,15 @@ def _vaes(loaders: list[Loader], selection: Selection, others: set[Node]) -> lis
 def _conditionings(nodes: list[Node], selection: Selection) -> list[Node]:
     """The built-in conditioning nodes whose CLIP and VAE will be the pack's, on every branch of a switch."""
     reached = upstream(selection.samplers, [Load.CONDITIONING, Load.LATENT])
-    candidates = [node for node in _of_kind(nodes, CONDITIONING) if node in reached]
+    every = _of_kind(nodes, CONDITIONING)  # another use of the same subgraph would change with it
+    candidates = [node for node in every if node in reached]
     replaced = {loader.node for loader in selection.loaders}
     foreign: set[Node] = set()
     for part in (ENCODER, VAE):
-        origins = [node for node in upstream(candidates, [part.load]) if _is_origin(node, part)]
+        origins = [node for node in upstream(every, [part.load]) if _is_origin(node, part)]
         strangers = [node for node in origins if node not in replaced and not node.kind.startswith("H3Kiln")]
         foreign |= downstream(strangers, [part.load])
-    unchanged = {id(node.saved) for node in candidates if node in foreign}
+    unchanged = {id(node.saved) for node in every if node in foreign}
     for node in candidates:
         if id(node.saved) in unchanged:
             selection.left[node] = "its CLIP or its VAE is not the pack's"

@@ -16,6 +16,14 @@ from h3_kiln.loaders.find import ModelFolders
 
 pytestmark = pytest.mark.skipif(not find_chromium() and not os.environ.get("CI"), reason="needs Chromium")
 TAB = "app.extensionManager.workflow.activeWorkflow.filename"
+# Gives the toasts that it shows. They are noted, since one may have gone by the time that a busy machine looks.
+CONVERT = """async () => {
+  const {toast, command} = app.extensionManager, add = toast.add, shown = [];
+  toast.add = (message) => (shown.push(message), add(message));
+  await command.execute("h3-kiln.convert");
+  toast.add = add;
+  return shown;
+}"""
 BOXES = """[app.graph, ...app.graph.subgraphs.values()].map((graph) =>
   graph.nodes.map((node) => [node.pos[0], node.pos[1] - 30, node.pos[0] + node.size[0], node.pos[1] + node.size[1]]))"""
 
@@ -43,8 +51,10 @@ def page(frontend, request):
 
 def from_the_menu(page, workflow, name, verdict):
     page.evaluate("([workflow, name]) => app.loadGraphData(workflow, true, true, name)", [workflow, name])
-    page.evaluate("app.extensionManager.command.execute('h3-kiln.convert')")
-    page.get_by_text(verdict).last.wait_for()
+    (toast,) = [toast for toast in page.evaluate(CONVERT) if "onverted" in toast["summary"]]
+    text = f"{toast['summary']}\n{toast['detail']}"
+    assert verdict in text
+    return text
 
 
 def picture_of(page, server):
@@ -92,8 +102,8 @@ def test_wildcards_and_comments_are_still_read(page):
 def test_a_node_that_this_comfyui_lacks_is_named_and_another_models_workflow_is_refused(page):
     workflow = builtin.canvas(builtin.api(edit=False))
     builtin.by_id(workflow, 7)["type"] = "FromAnotherPack"
-    from_the_menu(page, workflow, "lacking", "FromAnotherPack 7 is not in this ComfyUI")
-    assert page.get_by_text("it will not run yet").count() == 1
+    assert "FromAnotherPack 7 is not in this ComfyUI" in from_the_menu(page, workflow, "lacking", "will not run yet")
+    page.get_by_text("it will not run yet").last.wait_for(state="attached")
     assert page.evaluate("app.graph.getNodeById(7).title").startswith("WILL NOT RUN")
 
     builtin.by_id(workflow, 1)["widgets_values"][0] = "minimax_h3_fl2va_pruned.safetensors"
