@@ -32,11 +32,11 @@ class H3KilnSaveConditioning(Node):
 
     @classmethod
     def execute(cls, conditioning: Conditioning, filename_prefix: str) -> io.NodeOutput:
-        folder, stem, counter, subfolder = folders.output_place(filename_prefix)
-        path = folder / f"{stem}_{counter:05}_{saved_files.SUFFIX}"
+        place = folders.output_place(filename_prefix)
+        path = place.folder / f"{place.stem}_{place.counter:05}_{saved_files.SUFFIX}"
         conditioning_file.save(conditioning, path)
-        saved = {"filename": path.name, "subfolder": subfolder, "type": "output"}
-        return io.NodeOutput(ui={"text": [f"Saved {Path(subfolder, path.name).as_posix()}"], "files": [saved]})
+        saved = {"filename": path.name, "subfolder": place.subfolder, "type": "output"}
+        return io.NodeOutput(ui={"text": [f"Saved {Path(place.subfolder, path.name).as_posix()}"], "files": [saved]})
 
 
 class H3KilnLoadConditioning(Node):
