@@ -1,75 +1,88 @@
-// Before Run, a loader says that its model is missing, and offers the files that are installed.
+// Before Run, the loaders say which models are missing, how to get them, and what is installed in their place.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { allNodes, show } from "./notes.js";
+import { change, redraw, widgetOf, willRun } from "./frontend.js";
+import { miniatureChanges } from "./miniature.js";
+import { addSource } from "./notes.js";
 
 const KINDS = { H3KilnEncoderLoader: "encoder", H3KilnTransformerLoader: "transformer", H3KilnVAELoader: "vae" };
-const widgetOf = (node, name) => node.widgets.find((widget) => widget.name === name);
-const present = () => new Set([...allNodes()].map(([, node]) => node));
-let timer;
-let latest;
+const NAMES = { encoder: "the encoder", transformer: "the transformer", vae: "the VAE" };
 
-async function missing(node) {
-  if (node.inputs.some((input) => input.name === "model" && input.link != null)) return undefined;
-  const query = new URLSearchParams({ [KINDS[node.type]]: widgetOf(node, "model").value ?? "" });
-  return (await (await api.fetchApi(`/h3-kiln/missing?${query}`)).json())[KINDS[node.type]];
+const answers = new Map(); // by query. An old one is shown until the new one comes.
+const asked = new Set();
+
+async function ask(query) {
+  asked.add(query);
+  const reply = await api.fetchApi(`/canvas/h3-kiln/missing?${query}`);
+  if (reply.ok) answers.set(query, await reply.json());
+  redraw();
 }
 
-function swap(offers) {
-  const changes = offers.flatMap(([node, name]) =>
-    // A quantised file runs only as it is stored.
-    Object.entries({ model: name, precision: "auto" }).flatMap(([input, value]) => {
-      const widget = widgetOf(node, input);
-      if (!widget || widget.value === value) return [];
-      const change = `${node.title}: ${widget.value} is now ${value}`;
-      widget.value = value;
-      widget.callback?.(value);
-      return [change];
-    }),
-  );
-  app.extensionManager.workflow.activeWorkflow?.changeTracker?.checkState?.();
-  app.extensionManager.toast.add({ severity: "info", summary: "H3 Kiln", detail: changes.join("\n"), life: 15000 });
+function askAgain() {
+  asked.clear();
+  redraw();
 }
 
-async function check() {
-  const loaders = [...present()].filter((node) => node.type in KINDS);
-  const asked = (latest = Promise.all(loaders.map(missing)));
-  const answers = await asked;
-  const still = present(); // a note on a node that has gone would float over the next workflow
-  if (asked !== latest) return;
-  if (!loaders.every((node) => still.has(node))) return checkSoon();
-  const offers = loaders.map((node, index) => [node, answers[index]?.installed[0]]).filter(([, name]) => name);
-  loaders.forEach((node, index) => {
-    const answer = answers[index];
-    if (!answer && !node.h3KilnMissing) return;
-    node.h3KilnMissing = Boolean(answer);
-    if (!answer) return show(node);
-    const here = answer.installed.length ? `Installed: ${answer.installed.join(", ")}` : "To try the nodes, choose miniature.";
-    const action = answer.installed.length ? { label: "Use the installed files", run: () => swap(offers) } : undefined;
-    show(node, { text: `This model is not on this machine. ${answer.download}${here}`, failed: true, action });
-  });
+// The loaders in sets with one model of each kind, since that is what one download fetches. Most workflows have one.
+function modelSets(places) {
+  const sets = [];
+  for (const place of places) {
+    const kind = KINDS[place.node.type];
+    const widget = kind && willRun(place) && widgetOf(place, "model");
+    if (!widget) continue;
+    const name = widget.value ?? "";
+    let set = sets.find(({ names }) => !(kind in names) || names[kind] === name);
+    if (!set) {
+      set = { names: {}, loaders: [] };
+      sets.push(set);
+    }
+    set.names[kind] = name;
+    set.loaders.push(place);
+  }
+  return sets;
 }
 
-function checkSoon() {
-  clearTimeout(timer);
-  timer = setTimeout(check, 100);
+function installedChanges(missing) {
+  const replaceable = missing.filter(({ installed }) => installed.length);
+  return replaceable.flatMap(({ place, installed }) => [
+    { place, name: "model", value: installed[0] },
+    { place, name: "precision", value: "auto" }, // a quantised file runs only as it is stored
+  ]);
 }
+
+// The first loader that misses its model speaks for all.
+function* notesOn(missing, places) {
+  const [first, ...others] = missing;
+  const swaps = installedChanges(missing);
+  const actions = [];
+  if (swaps.length) actions.push({ label: "Use the installed files", run: () => change(swaps) });
+  actions.push({ label: "Try the miniature", run: () => change(miniatureChanges(places)) });
+
+  const lines = [`Not on this machine: ${missing.map(({ kind }) => NAMES[kind]).join(", ")}.`, first.download.trim()];
+  if (swaps.length) lines.push(`Installed: ${missing.flatMap(({ installed }) => installed.slice(0, 1)).join(", ")}`);
+  yield [first.place, { text: lines.join("\n"), level: "warning", actions }];
+  for (const { place } of others) yield [place, { text: "Not on this machine.", level: "warning" }];
+}
+
+addSource(function* missingModels(places) {
+  for (const { names, loaders } of modelSets(places)) {
+    const query = new URLSearchParams(names).toString();
+    if (!asked.has(query)) ask(query);
+    const missing = [];
+    for (const kind of Object.values(KINDS)) {
+      const answer = answers.get(query)?.[kind];
+      if (!answer) continue;
+      for (const place of loaders) if (KINDS[place.node.type] === kind) missing.push({ place, kind, ...answer });
+    }
+    if (missing.length) yield* notesOn(missing, places);
+  }
+});
 
 app.registerExtension({
   name: "h3-kiln.models",
-  afterConfigureGraph: checkSoon,
-  refreshComboInNodes: checkSoon,
+  afterConfigureGraph: askAgain,
+  refreshComboInNodes: askAgain,
   setup() {
-    api.addEventListener("execution_start", checkSoon); // the files may have come, or a script may have set the names
-  },
-  nodeCreated(node) {
-    if (!(node.comfyClass in KINDS)) return;
-    checkSoon();
-    const widget = widgetOf(node, "model");
-    const callback = widget.callback;
-    widget.callback = function (...values) {
-      checkSoon();
-      return callback?.apply(this, values);
-    };
+    api.addEventListener("execution_start", askAgain); // the files may have come
   },
 });

@@ -1,105 +1,129 @@
-// Shows what H3 Kiln reports as plain text on the node: its stage while it works, then its results or its error.
-// Core's own text on a node will not do: it is read as HTML, which drops <Picture 1>, and goes when the run ends.
-import { api } from "../../scripts/api.js";
+// Draws notes as cards of plain text under their nodes.
+// ComfyUI's own text on a node is read as HTML, which drops <Picture 1>, and goes when the run ends. A widget would
+// resize the node, which covers its neighbour and counts as a change to the workflow.
 import { app } from "../../scripts/app.js";
+import { allPlaces } from "./frontend.js";
 
-const NAME = "h3_kiln_notes";
-const LINE = 15;
-const MOST_LINES = 16;
+const LEVELS = ["error", "warning", "info"];
+const GAP = 4;
+const WIRE_MARGIN = 30; // a wire that passes has its bends this near the node's sides
+const LEAST_HEIGHT = 10; // enough to point at, which opens the card
+const MOST_HEIGHT = 320;
+const TABLE_WIDTH = 600;
 
-const notes = new Map(); // by workflow id, then by execution id. They outlive a tab switch and an undo.
-const owners = new Map(); // workflow ids, by prompt id
-const ourNodes = new Map(); // execution ids, by workflow id
-let queueing; // the workflow whose prompt has no id yet: a quick run's first messages come before that
+const sources = [];
+const cards = new Map(); // by node
+const layer = document.createElement("div");
 
-export const rootGraph = () => app.rootGraph ?? app.graph;
+// A source is given every node's place, and yields [place, note]. It is asked at each frame, so notes are never stale.
+// A note is {text, level, actions: [{label, run}]}.
+export function addSource(source) {
+  sources.push(source);
+}
 
-// An execution id such as "7:3" is node 3 inside the subgraph of node 7.
-export function* allNodes(graph = rootGraph(), prefix = "") {
-  for (const node of graph.nodes) {
-    yield [`${prefix}${node.id}`, node];
-    if (node.subgraph) yield* allNodes(node.subgraph, `${prefix}${node.id}:`);
+// For each node of the graph on screen, its own notes and those from inside its subgraph.
+function notesOnScreen() {
+  const places = [...allPlaces()];
+  const byNode = new Map();
+  for (const source of sources) {
+    for (const [place, note] of source(places)) {
+      let shown = place;
+      while (shown && shown.node.graph !== app.canvas.graph) shown = shown.parent;
+      if (!shown) continue;
+      const text = shown === place ? note.text : `${place.node.title}: ${note.text}`;
+      if (!byNode.has(shown.node)) byNode.set(shown.node, []);
+      byNode.get(shown.node).push({ ...note, text });
+    }
   }
+  return byNode;
 }
 
-function addWidget(node) {
-  const box = document.createElement("div");
-  box.className = "h3-kiln-notes";
-  box.setAttribute("role", "status");
-  box.style.cssText = "white-space: pre-wrap; overflow-wrap: anywhere; overflow-y: auto; user-select: text;";
-  const height = () => (box.dataset.height ? Number(box.dataset.height) + 20 : 0);
-  const options = { serialize: false, hideInPanel: true, getMinHeight: height, getMaxHeight: height };
-  const widget = node.addDOMWidget(NAME, NAME, box, options);
-  widget.serialize = false; // the option keeps it out of the prompt, and this out of the saved workflow
-  return widget;
+function newCard() {
+  const card = document.createElement("div");
+  card.className = "h3-kiln-notes";
+  card.setAttribute("role", "status");
+  card.addEventListener("wheel", (event) => {
+    if (card.scrollHeight > card.clientHeight && !event.ctrlKey) return;
+    event.preventDefault();
+    app.canvas.processMouseWheel(event);
+  });
+  return layer.appendChild(card);
 }
 
-// The box is not laid out until the next frame, so a copy is measured.
-function measure(box, width) {
-  const copy = document.body.appendChild(box.cloneNode(true));
-  copy.style.cssText += `position: fixed; visibility: hidden; width: ${width}px; height: auto; min-height: 0;`;
-  const height = copy.scrollHeight;
-  copy.remove();
-  return Math.min(height, MOST_LINES * LINE);
+function fill(card, notes) {
+  notes.sort((one, other) => LEVELS.indexOf(one.level) - LEVELS.indexOf(other.level));
+  card.actions = notes.flatMap((note) => note.actions ?? []);
+  const content = JSON.stringify(notes);
+  if (card.content === content) return;
+  card.content = content;
+  card.dataset.level = notes[0].level;
+  card.textContent = notes.map((note) => note.text).join("\n");
+  if (!card.actions.length) return;
+  const row = document.createElement("div");
+  card.actions.forEach(({ label }, index) => {
+    const button = row.appendChild(document.createElement("button"));
+    button.textContent = label;
+    button.onclick = () => card.actions[index].run(); // the latest, since an undo replaces the nodes
+  });
+  card.prepend(row);
 }
 
-// A note is {text, failed, action: {label, run}}.
-export function show(node, { text = "", failed = false, action } = {}) {
-  const box = (node.widgets?.find((each) => each.name === NAME) ?? (text && addWidget(node))).element;
-  if (!box) return;
-  const table = node.type === "H3KilnStatus";
-  box.textContent = text;
-  box.style.font = `11px/${LINE}px ${table ? "monospace" : "sans-serif"}`;
-  box.style.color = failed ? "var(--error-text, #f66)" : "var(--descrip-text, #aaa)";
-  if (action) {
-    const button = Object.assign(document.createElement("button"), { textContent: action.label, onclick: action.run });
-    button.style.cssText = "display: block; margin-bottom: 4px; font: inherit; cursor: pointer;";
-    button.onpointerdown = (event) => event.stopPropagation(); // or Nodes 2.0 starts to drag the node
-    box.prepend(button);
+// The height that is free from `top` down to the next node, or to a wire that is led past.
+function roomBelow(node, left, top, width) {
+  let room = MOST_HEIGHT;
+  for (const other of node.graph.nodes) {
+    const [x, y, otherWidth, otherHeight] = other.boundingRect;
+    const inTheWay = other !== node && x < left + width && left < x + otherWidth && top < y + otherHeight;
+    if (inTheWay) room = Math.min(room, y - top - GAP);
   }
-  const width = Math.max(node.size[0], table ? 520 : 0);
-  box.dataset.height = text ? measure(box, width - 28) : "";
-  box.style.minHeight = `${box.dataset.height || 0}px`;
-  box.style.maxHeight = `${MOST_LINES * LINE}px`;
-  node.setSize([width, Math.max(node.size[1], node.computeSize()[1])]);
-  node.setDirtyCanvas(true, true);
+  for (const { pos } of node.graph.reroutes.values()) {
+    const inTheWay = left - WIRE_MARGIN < pos[0] && pos[0] < left + width + WIRE_MARGIN && top < pos[1];
+    if (inTheWay) room = Math.min(room, pos[1] - top - 3 * GAP);
+  }
+  return Math.max(room, LEAST_HEIGHT);
 }
 
-export function keep(workflow, id, note) {
-  if (!notes.has(workflow)) notes.set(workflow, new Map());
-  const node = workflow === rootGraph().id && new Map(allNodes()).get(String(id));
-  notes.get(workflow).set(String(id), note);
-  if (node) show(node, note);
+function position(card, node) {
+  const [left, nodeTop, nodeWidth, nodeHeight] = node.boundingRect;
+  const top = nodeTop + nodeHeight + GAP;
+  const isTable = node.type === "H3KilnStatus";
+  const width = isTable ? Math.max(nodeWidth, TABLE_WIDTH) : nodeWidth;
+  const { scale, offset } = app.canvas.ds;
+  card.classList.toggle("table", isTable);
+  card.dataset.node = node.id;
+  card.style.width = `${width}px`;
+  card.style.transform = `scale(${scale}) translate(${left + offset[0]}px, ${top + offset[1]}px)`;
+  card.style.setProperty("--room", `${roomBelow(node, left, top, width)}px`);
+}
+
+function draw() {
+  const byNode = notesOnScreen();
+  for (const [node, card] of cards) {
+    if (byNode.has(node)) continue;
+    card.remove();
+    cards.delete(node);
+  }
+  for (const [node, notes] of byNode) {
+    if (!cards.has(node)) cards.set(node, newCard());
+    fill(cards.get(node), notes);
+    position(cards.get(node), node);
+  }
 }
 
 app.registerExtension({
   name: "h3-kiln.notes",
   setup() {
-    const queuePrompt = api.queuePrompt;
-    api.queuePrompt = async function (number, data, ...rest) {
-      const workflow = (queueing = data?.workflow?.id);
-      const ours = Object.keys(data?.output ?? {}).filter((id) => data.output[id].class_type?.startsWith("H3Kiln"));
-      ourNodes.set(workflow, new Set(ours));
-      const reply = await queuePrompt.call(this, number, data, ...rest);
-      owners.set(reply?.prompt_id, workflow);
-      return reply;
+    const styles = document.head.appendChild(document.createElement("link"));
+    styles.rel = "stylesheet";
+    styles.href = new URL("notes.css", import.meta.url);
+    layer.className = "h3-kiln-layer";
+    layer.style.setProperty("--most", `${MOST_HEIGHT}px`);
+    app.canvas.canvas.after(layer);
+
+    const onDrawForeground = app.canvas.onDrawForeground;
+    app.canvas.onDrawForeground = function (...details) {
+      onDrawForeground?.apply(this, details);
+      draw();
     };
-    const on = (event, handle) =>
-      api.addEventListener(event, ({ detail }) => handle(owners.get(detail.prompt_id) ?? queueing, detail));
-    on("h3-kiln.progress", (workflow, { node, text }) => keep(workflow, node, { text }));
-    on("execution_interrupted", (workflow, { node_id }) => keep(workflow, node_id, {}));
-    on("executed", (workflow, { node, output }) => {
-      if (ourNodes.get(workflow)?.has(node)) keep(workflow, node, { text: [output?.text ?? []].flat().join("\n") });
-    });
-    on("execution_error", (workflow, { node_id, node_type, exception_message }) => {
-      if (node_type?.startsWith("H3Kiln")) keep(workflow, node_id, { text: exception_message.trim(), failed: true });
-    });
-    // What runs again starts with no note.
-    on("execution_cached", (workflow, { nodes }) => {
-      for (const id of notes.get(workflow)?.keys() ?? []) if (!nodes.includes(id)) keep(workflow, id, {});
-    });
-  },
-  afterConfigureGraph() {
-    for (const [id, node] of allNodes()) show(node, notes.get(rootGraph().id)?.get(id));
   },
 });

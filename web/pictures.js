@@ -1,40 +1,84 @@
-// Deleting a picture's link makes the frontend move the later ones up. Encode says so if its prompt names one of them.
-import { app } from "../../scripts/app.js";
-import { allNodes, keep, rootGraph } from "./notes.js";
+// Deleting a picture's link makes the frontend move the later ones up. Encode says so if its prompt names one of them,
+// until the next Run or until the links are as they were.
+import { activeBoard } from "./boards.js";
+import { widgetOf } from "./frontend.js";
+import { addSource } from "./notes.js";
 
-// By socket number, where each picture comes from.
-function sources(node) {
-  const wired = node.inputs.map((input, slot) => [input.name.match(/^images\.image_(\d+)$/), node.getInputLink(slot)]);
-  return new Map(wired.filter(([name, link]) => name && link).map(([name, link]) => [Number(name[1]), link.id]));
+const GIVE_ONE_PICTURE = ["LoadImage", "H3KilnLoadPhoto", "H3KilnLoadFromFolder"];
+
+function givesOnePicture(node) {
+  if (node?.type === "H3KilnReference") return givesOnePicture(node.getInputNode(0));
+  return GIVE_ONE_PICTURE.includes(node?.type);
 }
 
-function compare(node) {
-  if (!node.graph) return;
-  const [before, now] = [node.h3KilnSources ?? new Map(), sources(node)];
-  node.h3KilnSources = now;
-  const prompt = node.widgets.find((widget) => widget.name === "prompt").value;
-  const linked = node.inputs.some((input) => input.name === "prompt" && input.link != null);
-  const named = (number) => linked || new RegExp(`< ?picture ?${number} ?>`, "i").test(prompt);
-  const moves = [...now]
-    .map(([number, link]) => [[...before].find(([, old]) => old === link)?.[0], number])
-    .filter(([old, number]) => old && old !== number && (named(old) || named(number)));
-  if (!moves.length) return;
-  const text = `Warning: ${moves.map(([old, number]) => `<Picture ${old}> is now <Picture ${number}>`).join(", ")}. Check the prompt.`;
-  for (const [id, each] of allNodes()) if (each === node) keep(rootGraph().id, id, { text, failed: true });
-  app.extensionManager.toast.add({ severity: "warn", summary: node.title, detail: text, life: 15000 });
+// For each wired socket, its link and how many pictures that carries, where the graph alone tells.
+function wiringOf(node) {
+  const wiring = [];
+  node.inputs.forEach((input, slot) => {
+    const link = input.name.startsWith("images.") && node.getInputLink(slot);
+    if (link) wiring.push({ link: link.id, count: givesOnePicture(node.getInputNode(slot)) ? 1 : null });
+  });
+  return wiring;
 }
 
-app.registerExtension({
-  name: "h3-kiln.pictures",
-  afterConfigureGraph() {
-    for (const [, node] of allNodes()) if (node.type === "H3KilnEncode") node.h3KilnSources = sources(node);
-  },
-  nodeCreated(node) {
-    if (node.comfyClass !== "H3KilnEncode") return;
-    const onConnectionsChange = node.onConnectionsChange;
-    node.onConnectionsChange = function (...details) {
-      setTimeout(() => compare(node), 300); // the links move in a later frame, and each move comes here again
-      return onConnectionsChange?.apply(this, details);
-    };
-  },
+// By link: {first, count, after}. Past a batch of unknown size, `first` is NaN. `after` names the links before it.
+function numbering(wiring, counted) {
+  const numbers = new Map();
+  let first = 1;
+  for (const { link, count } of wiring) {
+    const pictures = counted[link] ?? count ?? NaN;
+    numbers.set(link, { first, count: pictures, after: [...numbers.keys()].sort().join() });
+    first += pictures;
+  }
+  return numbers;
+}
+
+function label(first, count) {
+  if (Number.isNaN(count)) return `<Picture ${first}> onwards`;
+  return count === 1 ? `<Picture ${first}>` : `<Picture ${first}> to <Picture ${first + count - 1}>`;
+}
+
+// The numbers that the prompt names. One that comes from another node may name any.
+function namedNumbers(place) {
+  const prompt = widgetOf(place, "prompt")?.value;
+  if (prompt === undefined) return undefined;
+  return [...String(prompt).matchAll(/< ?picture ?(\d+) ?>/gi)].map((match) => Number(match[1]));
+}
+
+function moves(before, now, named) {
+  const isNamed = (first, count) => named?.some((number) => number >= first && !(number >= first + count)) ?? true;
+  const found = [];
+  for (const [index, [link, { first, count, after }]] of [...now].entries()) {
+    const old = before.get(link);
+    if (!old || old.after === after || old.first === first) continue;
+    if (Number.isNaN(old.first + first)) {
+      if (named?.length !== 0) found.push(`image_${index + 1} has moved past a batch, so its number may be new`);
+    } else if (isNamed(old.first, count) || isNamed(first, count)) {
+      found.push(`${label(old.first, count)} is now ${label(first, count)}`);
+    }
+  }
+  return found;
+}
+
+// Encode reports how many pictures each socket had, which is the only way to know a batch's size.
+function learnCounts(state, counts) {
+  if (counts?.length !== state.queued.length) return;
+  state.queued.forEach(({ link }, index) => (state.counted[link] = counts[index]));
+}
+
+addSource(function* renumbering(places) {
+  const board = activeBoard();
+  for (const place of board ? places : []) {
+    if (place.node.type !== "H3KilnEncode") continue;
+    const wiring = wiringOf(place.node);
+    const state = (board.pictures[place.id] ??= { job: "", written: wiring, queued: [], counted: {} });
+    if (state.job !== board.lastQueued) {
+      Object.assign(state, { job: board.lastQueued, written: wiring, queued: wiring });
+    }
+    if (board.jobs[state.job]) learnCounts(state, board.notes[place.id]?.pictures);
+
+    const found = moves(numbering(state.written, state.counted), numbering(wiring, state.counted), namedNumbers(place));
+    if (found.length) yield [place, { text: `${found.join(". ")}. Check the prompt.`, level: "warning" }];
+    else state.written = wiring;
+  }
 });
