@@ -14,22 +14,35 @@ SETTINGS = {
     "Comfy.Graph.CanvasInfo": False,
     "LiteGraph.Canvas.MaximumFps": 5,  # drawn in software, on the cores that the model needs
 }
-# Presses Run, and gives the message that ends the run.
-QUEUE = """() => new Promise((resolve, reject) => {
-  for (const end of ["execution_success", "execution_error"])
-    app.api.addEventListener(end, (event) => resolve(event.detail), {once: true});
-  setTimeout(() => reject(Error("the graph did not finish")), 180000);
-  app.queuePrompt(0);
-})"""
+READY = "window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner"
+AWAIT_ENDING = """() => {
+  window.ending = undefined;
+  for (const event of ["execution_success", "execution_error"])
+    app.api.addEventListener(event, ({detail}) => (window.ending ??= detail), {once: true});
+}"""
 
 
 def find_chromium() -> str | None:
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    return next(filter(None, map(shutil.which, names)), None)
+    for name in (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"):
+        if path := shutil.which(name):
+            return path
+    return None
+
+
+def click_run(page: Page) -> None:
+    page.get_by_test_id("queue-button").first.click()
+
+
+def press_run(page: Page) -> dict:
+    """Click Run, and return the server's message that ends the job."""
+    page.evaluate(AWAIT_ENDING)
+    click_run(page)
+    return page.wait_for_function("window.ending", timeout=180_000).json_value()
 
 
 @contextmanager
 def open_frontend(server: Server, width: int = 1440, height: int = 900, nodes_2: bool = False) -> Iterator[Page]:
+    """A page with ComfyUI ready in it. It can reach nothing but the server."""
     server.post("/settings", SETTINGS | {"Comfy.VueNodes.Enabled": nodes_2})
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=["--disable-gpu"])
@@ -37,8 +50,6 @@ def open_frontend(server: Server, width: int = 1440, height: int = 900, nodes_2:
         page.route(lambda url: url.startswith("http") and not url.startswith(server.url), lambda route: route.abort())
         page.set_default_timeout(180_000)
         page.goto(server.url)
-        page.wait_for_function(
-            "window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner"
-        )
+        page.wait_for_function(READY)
         yield page
         browser.close()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +12,8 @@ from pathlib import Path
 import install
 from install import HOST, PYTHON, ROOT, say
 from server import Refused, Server, failure, link
+from template_graphs import OFFICIAL, TEMPLATES
 
-OFFICIAL = "MiniMaxAI/MiniMax-H3-Image"
 PROBE = """
 import json, torch
 print(json.dumps({"version": torch.__version__, "built_for_cuda": torch.version.cuda is not None,
@@ -60,6 +61,7 @@ def device_flags(torch: dict, nvidia_gpus: list[str]) -> list[str]:
 
 
 def probe_torch() -> dict:
+    """What .venv's torch is, and whether it finds a GPU."""
     probe = subprocess.run([PYTHON, "-I", "-c", PROBE], capture_output=True, text=True)
     if probe.returncode:
         raise SystemExit(f"{probe.stderr}\ntorch does not import. Delete {install.VENV} and run again.")
@@ -86,19 +88,21 @@ def model_flags(comfyui: Path, base: Path) -> list[str]:
 
 def demo(model: str, prompt: str | None, seed: int | None) -> tuple[dict, dict]:
     """The template's API form and its workflow, which goes into the PNG, with the same values in both."""
-    name = "miniature_demo.json" if model == "miniature" else "text_to_image.json"
-    graph = json.loads((ROOT / "workflows/api" / name).read_text())
-    workflow = json.loads((ROOT / "workflows" / name).read_text())
+    name = "miniature_demo" if model == "miniature" else "text_to_image"
+    graph = json.loads((ROOT / f"workflows/api/{name}.json").read_text())
+    workflow = json.loads((ROOT / f"workflows/{TEMPLATES[name].title}.json").read_text())
     for node in workflow["nodes"]:
         inputs = graph.get(str(node["id"]), {}).get("inputs", {})
         for key, value in {"model": model, "prompt": prompt, "seed": seed}.items():
             if key in inputs and value is not None:
-                node["widgets_values"][node["widgets_values"].index(inputs[key])] = value
+                widgets = node["widgets_values"]
+                widgets[widgets.index(inputs[key])] = value
                 inputs[key] = value
     return graph, workflow
 
 
 def draw(server: Server, graph: dict, workflow: dict) -> Path:
+    """Run the graph, print what its nodes say, and return its picture."""
     entry = server.history(server.queue(graph, extra_data={"extra_pnginfo": {"workflow": workflow}}))
     if problem := failure(entry):
         raise Refused(problem)
@@ -106,6 +110,16 @@ def draw(server: Server, graph: dict, workflow: dict) -> Path:
         for text in output.get("text", []):
             say(text)
     return server.files(entry)[0]
+
+
+def prepare_folders(comfyui: Path, base: Path) -> None:
+    """Supply the picture that the templates name, and have results saved in this checkout's output."""
+    example = "input/example.png"
+    if (comfyui / example).exists() and not (base / example).exists():
+        shutil.copyfile(comfyui / example, base / example)
+    if not (base / "output").exists():
+        (ROOT / "output").mkdir(exist_ok=True)
+        link(base / "output", ROOT / "output")
 
 
 def main() -> None:
@@ -120,11 +134,7 @@ def main() -> None:
     flags += [*model_flags(comfyui, base), "--preview-method=auto"]
     graph, workflow = demo(model_name(arguments.model, base), arguments.prompt, arguments.seed)
     server = Server(comfyui, base, flags, python=PYTHON, port=arguments.port)
-    if not (base / "input/example.png").exists() and (comfyui / "input/example.png").exists():
-        (base / "input/example.png").write_bytes((comfyui / "input/example.png").read_bytes())
-    if not (base / "output").exists():
-        (ROOT / "output").mkdir(exist_ok=True)
-        link(base / "output", ROOT / "output")
+    prepare_folders(comfyui, base)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that ComfyUI ends with this script
     say(f"Starting ComfyUI from {os.path.relpath(comfyui)}. Its log is {os.path.relpath(server.log_path)}")

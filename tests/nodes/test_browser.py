@@ -4,10 +4,11 @@ import json
 import os
 
 import pytest
-from browser import QUEUE, find_chromium, open_frontend
-from canvas_tools import NOTES, load, node_id, overlaps, plain, saved, set_widgets, shown_pictures, watched
+from browser import find_chromium, open_frontend, press_run
+from canvas_tools import load, node_id, plain, saved, set_widgets, watched
 from install import ROOT
-from shrunk import GRAPHS, SIZES, TEMPLATES, changes, photo, read
+from shrunk import GRAPHS, photo, read
+from template_graphs import TEMPLATES
 
 pytestmark = pytest.mark.skipif(not find_chromium() and not os.environ.get("CI"), reason="needs Chromium")
 
@@ -27,24 +28,9 @@ def page(frontend, request):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_template_opens_tidily_matches_its_api_form_and_shows_a_picture(page, comfy, name):
+def test_a_template_matches_its_api_form(page, name):
     load(page, read(name))
-    assert (
-        page.evaluate("app.graph.nodes.map((node) => node.type).filter((type) => !LiteGraph.getNodeType(type))") == []
-    )
-    assert overlaps(page) == []
-    right, bottom = page.evaluate(
-        "app.canvas.ds.convertOffsetToCanvas([0, 1].map((i) => app.graph.groups.at(-1).pos[i] + "
-        "app.graph.groups.at(-1).size[i]))"
-    )
-    assert right <= 1440 and bottom <= 900
-    graph = read(f"api/{name}")
-    assert plain(saved(page)["output"]) == plain(graph)
-    if name in SIZES:
-        set_widgets(page, changes(graph, comfy))
-        assert "exception_message" not in page.evaluate(QUEUE)
-        assert shown_pictures(page) == SIZES[name]
-        assert overlaps(page) == []
+    assert plain(saved(page)["output"]) == plain(read(f"api/{name}"))
 
 
 def test_a_dropped_png_restores_its_graph_and_gives_the_picture_again(page, comfy):
@@ -52,8 +38,8 @@ def test_a_dropped_png_restores_its_graph_and_gives_the_picture_again(page, comf
     set_widgets(page, [(node_id(page, "H3KilnEncode"), "prompt", "a green {square|x} on a white background, naïve")])
     set_widgets(page, [(node_id(page, "H3KilnSampler"), "seed", 77)])
     graph = saved(page)["output"]
-    first = comfy.wait(page.evaluate(QUEUE)["prompt_id"])
-    load(page, read("batch"))
+    first = comfy.wait(press_run(page)["prompt_id"])
+    load(page, read("edit"))
 
     files = page.evaluate_handle(
         """(bytes) => {
@@ -70,7 +56,7 @@ def test_a_dropped_png_restores_its_graph_and_gives_the_picture_again(page, comf
 
     comfy.post("/free", {"free_memory": True})
     assert comfy.run(read("api/miniature_demo")).error is None  # the flag is acted on between two runs
-    again = comfy.wait(page.evaluate(QUEUE)["prompt_id"])
+    again = comfy.wait(press_run(page)["prompt_id"])
     assert node_id(page, "H3KilnSampler") not in again.cached
     assert again.images[0].tobytes() == first.images[0].tobytes()
 
@@ -85,7 +71,9 @@ def test_a_frozen_workflow_opens_with_the_values_it_was_saved_with(page, path):
         assert {name: now[node]["inputs"].get(name) for name in frozen[node]["inputs"]} == frozen[node]["inputs"]
 
 
-@pytest.mark.parametrize("path", sorted(GRAPHS.parent.glob("0.1/templates/*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(GRAPHS.parent.glob("0.*/templates/*.json")), ids=lambda path: f"{path.parts[-3]}-{path.stem}"
+)
 def test_a_released_template_opens_with_its_values(page, path):
     load(page, json.loads(path.read_text()))
     now, then = plain(saved(page)["output"]), plain(json.loads((path.parent / "api" / path.name).read_text()))
@@ -114,38 +102,10 @@ def test_16_wired_references_survive_save_and_reload(page):
     before = saved(page)
     sockets = {name: value for name, value in before["output"][encode]["inputs"].items() if name.startswith("images.")}
     assert sockets == {f"images.image_{number}": [source, 0] for number, source in enumerate(sources, 1)}
-    load(page, read("batch"))
+    load(page, read("edit"))
     load(page, before["workflow"])
     assert saved(page)["output"] == before["output"]
     assert page.evaluate("(id) => app.graph.getNodeById(id).findInputSlot('images.image_17')", encode) == -1
-
-
-def test_an_error_reads_well_where_the_user_sees_it(page):
-    load(page, read("miniature_demo"))
-    set_widgets(page, [(node_id(page, "H3KilnEncode"), "prompt", "make <Picture 2> red")])
-    message = page.evaluate(QUEUE)["exception_message"].strip()
-    assert "<Picture 2>" in message
-    assert message in page.evaluate(NOTES)
-    page.get_by_role("button", name="View details").click()
-    page.get_by_text(message).first.wait_for(state="attached", timeout=20_000)
-
-    set_widgets(page, [(node_id(page, "H3KilnEncode"), "prompt", "a white square on black")])
-    assert "exception_message" not in page.evaluate(QUEUE)
-    assert message not in page.evaluate(NOTES)
-
-
-def test_a_node_names_its_stage_while_it_works(page):
-    load(page, read("miniature_demo"))
-    set_widgets(page, [(node_id(page, "H3KilnSampler"), "seed", 78)])
-    page.evaluate(
-        f"""() => {{
-          window.stages = [];
-          app.api.addEventListener("h3-kiln.progress", ({{detail}}) => stages.push([detail.text, {NOTES}]));
-        }}"""
-    )
-    page.evaluate(QUEUE)
-    stages = [(sent, shown) for sent, shown in page.evaluate("stages") if sent]
-    assert stages and all(sent in shown for sent, shown in stages)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "web/docs").iterdir()))

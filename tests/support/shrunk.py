@@ -5,15 +5,18 @@ import json
 from install import ROOT
 from PIL import Image
 from skimage import data
+from template_graphs import TEMPLATES
 
-TEMPLATES = sorted(path.stem for path in (ROOT / "workflows").glob("*.json"))
+API_GRAPHS = sorted(path.stem for path in (ROOT / "workflows/api").glob("*.json"))
 GRAPHS = ROOT / "tests/frozen/graphs"
 PHOTO_SIZE = (226, 150)
 MASK = (60, 40, 130, 110)
-# What each template saves once it is cut down. Those that need a language model are only validated.
+# What each API graph saves once it is cut down. Those that need a language model or a LoRA have tests of their own.
 SIZES = {
     "batch": [(320, 224)] * 4,
     **dict.fromkeys(("edit", "edit_a_folder", "inpaint", "picture_to_picture"), [PHOTO_SIZE]),
+    **dict.fromkeys(("edit_a_whole_folder", "retouch_a_photo"), [PHOTO_SIZE]),
+    "enlarge_for_print": [(452, 300)],
     **dict.fromkeys(("fast_draft", "ksampler", "small_card"), [(256, 256)]),
     "outpaint": [(290, 150)],
     "two_pass_upscale": [(512, 512)],
@@ -27,7 +30,9 @@ SIZES = {
 
 
 def read(name):
-    return json.loads((ROOT / "workflows" / f"{name}.json").read_text())
+    """An API graph as "api/NAME", or the template of that name."""
+    stem = name if name.startswith("api/") else TEMPLATES[name].title
+    return json.loads((ROOT / "workflows" / f"{stem}.json").read_text())
 
 
 def photo():
@@ -39,6 +44,12 @@ def photo():
     return picture
 
 
+def folder_with_a_photo(comfy, name):
+    (comfy.base / "input" / name).mkdir(exist_ok=True)
+    comfy.upload(photo(), f"{name}/cat.png")
+    return name
+
+
 def changes(graph, comfy):
     """(node id, input, value) for an API graph."""
     smaller = {
@@ -48,9 +59,8 @@ def changes(graph, comfy):
         "short_edge": lambda value: value // 8,
         **dict.fromkeys(("left", "right"), lambda value: value // 8),
         **dict.fromkeys(("width", "height"), lambda value: min(value, 256)),
-        "folder": lambda name: (
-            (comfy.base / "input" / name).mkdir(exist_ok=True) or comfy.upload(photo(), f"{name}/cat.png") and name
-        ),
+        "tile_size": lambda value: value // 8,
+        "folder": lambda name: folder_with_a_photo(comfy, name),
         "image": lambda _: comfy.upload(photo(), "template-photo.png"),
     }
     return [
