@@ -45,8 +45,8 @@ def parts(gpu: bool, output: Path) -> list[Part]:
         Part("Kernels", [*PYTEST, KERNEL_TESTS]),
         # On Hopper this makes Triton use the matmul instructions and layouts that it uses on a GB10.
         Part("Triton kernels with DISABLE_MMA_V3=1", [*PYTEST, KERNEL_TESTS, "-k", "triton"], {"DISABLE_MMA_V3": "1"}),
-        Part("The whole job", [*PYTEST, JOB_TESTS, "-k", "not comfyui"]),
-        Part("A picture and an edit through ComfyUI", [*PYTEST, JOB_TESTS, "-k", "comfyui"]),
+        Part("The whole job", [*PYTEST, JOB_TESTS, "-k", "not through_comfyui"]),
+        Part("A picture and an edit through ComfyUI", [*PYTEST, JOB_TESTS, "-k", "through_comfyui"]),
         Part("Benchmark", bench),
     ]
 
