@@ -179,9 +179,9 @@ class Planner:
         scene = self._scene_of(request)
         for cut in scene.frame.cuts:
             Seam(request.feather, request.match_colour).check(cut)
-        settings = Request(**request.given | {"width": request.width, "height": request.height})
-        if retouches(request):  # the jobs follow their cut-outs, and the result is as large as the photo
-            settings = settings.replace(width=0, height=0)
+        # A retouch's jobs follow their cut-outs, and its result is as large as the photo.
+        size = Size(0, 0) if retouches(request) else Size(request.width, request.height)
+        settings = Request(**request.given | size._asdict())
         jobs = []
         for view in scene.views:
             pictures = [Picture(image, edge) for image, edge in zip(view.images, request.short_edges, strict=True)]

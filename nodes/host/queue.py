@@ -25,7 +25,7 @@ from ...pipeline.pictures.metadata import Metadata
 from ...pipeline.pictures.outputs import Delivery
 from ...pipeline.pictures.photo import Photo, Warn
 from ...pipeline.request import MASK, Request
-from ...pipeline.status import status
+from ...pipeline.status import Status, status
 from . import folders, model_management, workers
 from .node import WATCHES, Watch
 
@@ -72,7 +72,7 @@ class QueueBackend:
     def identities(self, models: Models) -> dict[str, str]:
         return identities.of_models(models, folders.model_folders().find)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Status:
         return status(model_management.device())
 
     def scratch(self) -> Path:

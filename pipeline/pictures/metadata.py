@@ -127,7 +127,7 @@ class Description:
             packet = self.xmp or tags.get(Base.XMLPacket)
             if isinstance(packet, str | bytes):
                 kept_xmp = xmp.kept_part(packet.encode() if isinstance(packet, str) else packet)
-        credits = {}
+        credits: dict[str, str] = {}
         with reading("text"):
             credits |= {PNG_PROPERTIES[key]: _as_text(text) for key, text in self.texts().items()}
         with reading("IPTC"):

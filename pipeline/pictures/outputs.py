@@ -193,7 +193,8 @@ class LabelledImage(Image.Image):
         image = cls()
         vars(image).update(vars(_to_pillow(photo.in_eight_bits())))
         image._labels = Labels.of(photo, {})
-        image.info = dict(info)
+        image.info = {}
+        image.info.update(info.items())
         if photo.colours.profile:
             image.info["icc_profile"] = photo.colours.profile
         if image._labels.metadata.dpi:

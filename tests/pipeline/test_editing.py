@@ -18,6 +18,7 @@ from skimage import data
 
 from h3_kiln.engine.conditioning import Conditioning, Segment
 from h3_kiln.engine.pictures.references import Picture, to_images
+from h3_kiln.engine.size import Size
 from h3_kiln.errors import KilnError
 from h3_kiln.loaders import conditioning_file
 from h3_kiln.loaders.open import open_encoder
@@ -116,26 +117,26 @@ def test_odd_pictures_work_or_are_refused_with_the_reason(sharded):
 def test_zero_sizes_return_the_sources_size(served):
     name = served.upload(Image.fromarray(data.astronaut()).resize((1477, 2056)), "tall.png")
     assert served.run(graph("sharded", images=[name], width=0, height=0)).images[0].size == (1477, 2056)
-    assert Request(width=0, height=1028).size((1477, 2056)) == (738, 1028)
+    assert Request(width=0, height=1028).size(Size(1477, 2056)) == (738, 1028)
 
 
-def test_at_zero_sizes_no_rim_of_the_source_is_cropped_away(sharded):
+def test_only_reference_with_a_typed_size_crops_a_rim_of_the_source_away(sharded):
     source = CAT.resize((111, 79))
     conditioning = encode(sharded, images=[source])
     marked = encode(sharded, images=[source])
     marked.references[0].pixels[-12:, -12:] = 0  # for the VAE only, in the rim that stock crops
 
-    def same(**size):
-        return torch.equal(*(make(sharded, conditioning=c, **size).pixels for c in (conditioning, marked)))
+    def same(**asked):
+        return torch.equal(*(make(sharded, conditioning=c, **asked).pixels for c in (conditioning, marked)))
 
-    assert same(width=111, height=79)
-    assert not same(width=0, height=0)
+    assert same(width=111, height=79, kernels="reference")
+    assert not same(width=111, height=79) and not same(width=0, height=0, kernels="reference")
 
 
 def test_whole_tokens_moves_each_side_by_less_than_a_token():
     rng = random.Random(0)
     for _ in range(300):
-        size = rng.randint(1024, 2048), rng.randint(1024, 4000)
+        size = Size(rng.randint(1024, 2048), rng.randint(1024, 4000))
         canvas = Request().canvas(size, 32)
         fitted = whole_tokens(size, canvas, 32)
         assert all(new % 32 == 0 and abs(new - old) < 32 for new, old in zip(fitted, size, strict=True))
@@ -223,7 +224,7 @@ def test_the_first_saved_format_opens_whole(plain):
 @pytest.mark.parametrize(
     ("damage", "says"),
     [
-        (lambda facts, tensors: facts.update(version=2), "format 2.*Update"),
+        (lambda facts, tensors: facts.update(version=99), "format 99.*Update"),
         (lambda facts, tensors: facts.pop("segments"), "damaged"),
         (lambda facts, tensors: tensors["segment.0.tags"].fill_(7), "tags"),
         (lambda facts, tensors: tensors["segment.1.embeddings"].fill_(torch.nan), "finite"),
