@@ -96,7 +96,7 @@ class Start:
 
 
 def _is_one_frame(samples: Tensor) -> bool:
-    """Core gives this model's latents a time axis, and takes them without one too."""
+    """ComfyUI gives this model's latents a time axis, and takes them without one too."""
     return samples.ndim in (4, 5) and samples.shape[2:-2].numel() == 1 and samples.numel() > 0
 
 

@@ -263,8 +263,3 @@ def _tiff_description(image: "pyvips.Image", file: IO[bytes]) -> Description:
         return cast(dict, IptcImagePlugin.getiptcinfo(TiffImagePlugin.TiffImageFile(file)))
 
     return Description(functools.partial(tiff_tags, file), iptc=iptc)
-
-
-def decode(source: Source, name: str, warn: Warn) -> Image.Image:
-    photo = read(source, name, warn)
-    return Image.fromarray(photo.in_srgb().in_eight_bits().pixels)

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 
 from ...engine.pictures.masks import FAINTEST
-from ...engine.pictures.references import Picture
 from ...engine.pictures.sizes import MEGAPIXEL, same_shape
 from ...engine.size import Size
 from ...errors import KilnError, TooLargeError
@@ -139,9 +138,3 @@ def _no_mask(look: str) -> KilnError:
         f"The mask has no transparent pixels, and is {look}. Erase the area to change and save it as a PNG with "
         "alpha, or paint it white on black."
     )
-
-
-def opaque(image: Image.Image, name: str, warn: images.Warn) -> Image.Image:
-    if Picture(image).transparent:
-        warn(f"{name} has transparency. The model sees the colours beneath it, not alpha.")
-    return image if image.mode == "RGB" else image.convert("RGB")
