@@ -61,10 +61,9 @@ def _models(job: "Job") -> Record:
 
 
 def _lora(adapter: "Adapter") -> list[str | float]:
-    qkv_order = getattr(adapter, "qkv_order", "auto")
-    if qkv_order == "auto":
+    if adapter.qkv_order == "auto":
         return [adapter.component.model, adapter.strength]
-    return [adapter.component.model, adapter.strength, qkv_order]
+    return [adapter.component.model, adapter.strength, adapter.qkv_order]
 
 
 def with_request(record: Record, request: Request, identities: Mapping[str, str]) -> Record:

@@ -81,14 +81,15 @@ class Batch:
         counted = tqdm(missing, "pictures", leave=False, unit="", disable=True if len(missing) == 1 else None)
         for task, outcome in zip(counted, make(missing), strict=True):
             # It is saved while the next is made, and one at a time, so that a full disk stops the list.
-            self._wait()
+            self.wait()
             if isinstance(outcome, KilnError):
                 self._fail(task.where, outcome)
             else:
                 self._saving = self._saver.submit(self._save, task, outcome)
-        self._wait()
+        self.wait()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """Until the last picture is saved."""
         saving, self._saving = self._saving, None
         if saving:
             saving.result()

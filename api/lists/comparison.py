@@ -76,6 +76,7 @@ class Comparison:
         for run, outcome in zip(runs, self._maker.make(runs), strict=True):
             if id(run) in wanted:
                 yield outcome
+                self.batch.wait()  # compressing it meanwhile would slow the next
 
     def _note_time(self, path: Path, picture: Picture) -> None:
         self._seconds[self._name(path)] = round(sum(picture.seconds.get(stage, 0) for stage in _TIMED), 3)

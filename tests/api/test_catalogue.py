@@ -197,4 +197,4 @@ def test_on_the_canvas_each_picture_has_its_own_seed_and_keeps_its_files_name(se
     nodes["save"] = node("SaveImage", images=["sampler", 0], filename_prefix="core")
     assert [*map(pixels, served.run(nodes).images)] == [*map(pixels, result.images)]
     nodes["each"]["inputs"]["number"] = 3
-    assert "the folder is done" in served.run(nodes).error
+    assert "turn on whole_folder" in served.run(nodes).error

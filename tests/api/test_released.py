@@ -100,9 +100,9 @@ def test_the_records_of_0_2_open_whole(lists, capsys):
 
 
 def test_the_nodes_of_0_2_have_only_grown(comfy):
-    nodes = reference.ours(comfy.get("/object_info"))
-    now = {name: reference.record(node) for name, node in nodes.items()}
-    assert reference.breaks(frozen("0.2/nodes.json"), now) == []
+    then = frozen("0.2/nodes.json")
+    now = {name: reference.record(node) for name, node in comfy.get("/object_info").items() if name in then}
+    assert reference.breaks(then, now) == []
 
 
 # One for each way of working that release 0.1 did not have. tests/nodes/test_frozen.py runs 0.1's.
