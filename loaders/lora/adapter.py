@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...engine.adapters import Branch, Decomposed, squared_norms
+from ...engine.adapters import HADAMARD_RANK, Branch, Decomposed, squared_norms
 from ...engine.weights import Block, Tensors, Weights
 from ...errors import KilnError
 from ..component import Component, Tick, Unit, digest
@@ -18,7 +18,7 @@ from ..open import QKV_ORDERS, check_choice
 from ..safetensors.header import File
 from .changes import SMALLEST_NORM, UNIT, Placed, branch_of
 from .contents import check_fit, check_order, contents_of, is_fused_qkv
-from .keys import LORA, MAGNITUDE, Layer
+from .keys import LOHA, LORA, MAGNITUDE, Layer
 from .recognition import few_step_of
 from .source import Source, read_stored
 from .targets import ADALN, STEM, TIME, targets_of
@@ -176,12 +176,23 @@ def _identity(layer: Layer) -> list[object]:
 
 
 def _working_bytes(handle: "TransformerHandle", all_placed: Sequence[Placed]) -> int:
-    """What a run holds for the layers outside the blocks: merged copies of the stem's, and the time embedder."""
+    """What a run holds, in fp32, for the layers outside the blocks."""
     in_stem = [math.prod(placed.target.shape) for placed in all_placed if placed.target.unit == STEM]
     values = sum(in_stem) + _MERGING_COPIES * max(in_stem, default=0)
-    if any(placed.target.unit == ADALN for placed in all_placed):
-        values += sum(entry.count for entry in handle.time_embedding.layers.values())
+    in_adaln = [placed for placed in all_placed if placed.target.unit == ADALN]
+    if in_adaln:
+        time = handle.time_embedding
+        values += sum(entry.count for entry in time.layers.values())
+        values += _MERGING_COPIES * sum(projection.bias.count for projection in time.blocks)  # an edit's modulation
+        values += max(map(_widened_values, in_adaln))
     return values * torch.float32.itemsize
+
+
+def _widened_values(placed: Placed) -> int:
+    """Of the matrices that a branch on an AdaLN projection makes in fp32."""
+    if placed.layer.kind == LOHA:
+        return 2 * placed.target.shape[0] * min(HADAMARD_RANK, (placed.layer.rank or 1) ** 2)
+    return max(math.prod(tensor.shape) for tensor in placed.layer.matrices.values())
 
 
 def _unit(name: str, all_placed: Sequence[Placed], groups: int, working_bytes: int) -> Unit:

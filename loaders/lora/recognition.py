@@ -2,13 +2,12 @@
 
 import functools
 import hashlib
-import re
 
 from ..checksums import measure
+from ..few_step import UNKNOWN, sounds_few_step, titles
 from ..safetensors.header import File
 from .source import Source
 
-UNKNOWN = "unknown"
 # The `spacing` of each published pDMD LoRA, by its size and then its SHA-256. Any LoRA of the same rank has nearly the
 # same size, so the size only says which files are worth hashing.
 PUBLISHED = {
@@ -16,19 +15,17 @@ PUBLISHED = {
     1_383_680_648: {"3179e630c3fbd96b9ad7aec3a54fe23fa0ddc63e4afb64607f10cdb3d05c862a": "pdmd_video"},
     1_956_194_168: {"5feaeef13df31f98f36364a95e7ce9e8ff0afd71570d1c53d7c3be599e3a0f22": "pdmd_video"},
 }
-_TITLES = ("name", "ss_output_name", "modelspec.title")
-_FEW_STEPS = re.compile(r"dmd|turbo|lightning|lightx2v|(?<![a-z0-9])[1-8][-_ ]?(steps?|nfe)(?![a-z])", re.IGNORECASE)
 
 
 def few_step_of(source: Source) -> str | None:
     """The `spacing` that the LoRA needs; UNKNOWN if it only sounds like a few-step one; None for any other."""
     if source.file and (spacing := _published(source.file)):
         return spacing
-    title = " ".join(source.metadata.get(key, "") for key in _TITLES).lower()
+    title = " ".join(titles(source.metadata)).lower()
     if "pdmd" in title:
         # The video model's LoRA is also passed round under the image model's name, but keeps its "2nfe".
         return "pdmd_image" if "image" in title and "nfe" not in title else "pdmd_video"
-    return UNKNOWN if _FEW_STEPS.search(f"{source.name} {title}") else None
+    return UNKNOWN if sounds_few_step(f"{source.name} {title}") else None
 
 
 @functools.lru_cache(maxsize=64)

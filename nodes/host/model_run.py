@@ -253,7 +253,10 @@ def outer_sample(
         noises = [run.draw(prompts[0], item, noise[0, :, 0].shape) for item in range(len(noise))]
         noise = torch.cat(noises)[:, :, None]
     context_tokens = max(map(run.tokens, prompts), default=0)
-    workload = Workload(handle, request, context_tokens, canvas, size, pictures=len(latent), together=True)
+    weighted = any(segment.weights is not None for prompt in prompts for segment in prompt.segments)
+    workload = Workload(
+        handle, request, context_tokens, canvas, size, pictures=len(latent), together=True, weighted=weighted
+    )
 
     def attempt() -> Tensor:
         with entered(workload, patcher.load_device, progress) as transformer, contextlib.closing(run):

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 
 import pytest
 import torch
@@ -188,7 +187,8 @@ def test_status_shows_ksamplers_own_run(served):
     served.run(graph(encoder="bf16", width=96, height=96))
     nodes = {name: each for name, each in ksampler(seed=6).items() if name not in ("decode", "save")}
     assert served.run(nodes).error is None
-    assert "decoding" not in json.dumps(served.get("/h3-kiln/status")["last_run"])
+    last_run = served.get("/h3-kiln/status")["last_run"]
+    assert last_run["canvas"] == [64, 64] and "sampling" in str(last_run) and "decoding" not in str(last_run)
 
 
 def test_prompt_weights_go_through_cores_conditioning_to_both_samplers(served, plain):
