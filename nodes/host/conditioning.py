@@ -46,7 +46,7 @@ def token_extras(segments: Sequence[Segment]) -> dict[str, Any]:
 def to_core(conditioning: Conditioning, posteriors: Sequence["Posterior"], device: torch.device) -> list[list[Any]]:
     """With the tensors that other nodes work on put on that device."""
     segments = conditioning.segments
-    extras = {"pooled_output": None, **token_extras(segments)}
+    extras: dict[str, Any] = {"pooled_output": None, **token_extras(segments)}
     if len(segments) > 1:
         extras[SEGMENTS] = [(len(segment.tags), segment.start, segment.stop) for segment in segments]
     if posteriors:

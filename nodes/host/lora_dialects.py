@@ -15,6 +15,7 @@ from pathlib import Path
 import comfy.lora
 import folder_paths
 import torch
+from comfy_execution.utils import get_executing_context
 
 from ...errors import KilnError
 from ...loaders.find import Location
@@ -39,12 +40,19 @@ class Mark(str):
     """A key in our model's state dict. ComfyUI copies it into its key map, which is then known to be for that model."""
 
     targets: Mapping[str, Target]
+    execution: object  # the node that asked for it, in its run
 
     @classmethod
     def of(cls, targets: Mapping[str, Target]) -> "Mark":
         mark = cls(MARK)
         mark.targets = targets
+        mark.execution = get_executing_context()
         return mark
+
+    @property
+    def current(self) -> bool:
+        """Some loaders fill one key map for the whole process, where it outlives its model."""
+        return self.execution == get_executing_context()
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ def install() -> None:
     @functools.wraps(load_lora)
     def load_any_dialect(lora: dict[str, torch.Tensor], to_load: dict, *args: object, **kwargs: object) -> dict:
         mark = to_load.get(MARK)
-        if not isinstance(mark, Mark):
+        if not isinstance(mark, Mark) or not mark.current:
             return load_lora(lora, to_load, *args, **kwargs)
         source = _source_of(lora)
         contents = contents_of(source, CoreNodeProgress().warn)

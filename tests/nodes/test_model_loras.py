@@ -100,6 +100,9 @@ def test_patches_are_taken_as_a_node_hands_them_over(served, expected, tmp_path)
     assert distance(latent_of(served, with_the_packs_sampler(weighted)), by_block) < 0.01
     kinds = [part["kind"] for part in served.get("/h3-kiln/status")["components"]]
     assert "lora" in kinds  # in the pack's cache, and so in its budget
+    third = latent_of(served, patched(node("TestPatch", change="a third of qkv")))
+    assert distance(third, expected((tmp_path / "0", 1.5))) < 0.01 < distance(third, expected())
+    assert served.run(patched(node("TestPatch", change="another model's LoRA"))).error is None
     doubled = latent_of(served, patched(node("TestScaledLora", name=path.name)))
     assert distance(doubled, expected((path, 2))) < 0.01 < distance(doubled, expected((path, 1)))
 
@@ -120,7 +123,9 @@ def test_a_few_step_lora_brings_its_sigmas_to_the_simple_scheduler(served, plain
 def test_what_would_be_left_out_or_guessed_is_refused(served, kind):
     def error(name, strength_clip=1):
         inputs = {"clip": ["clip", 0], "lora_name": name, "strength_model": 1, "strength_clip": strength_clip}
-        return served.run(patched(node(kind, **inputs))).error
+        nodes = patched(node(kind, **inputs))
+        nodes["text"]["inputs"]["clip"] = ["patch0", 1]
+        return served.run(nodes).error
 
     save_lora(served, "encoder.safetensors", COMFYUI | {"lora_te_layers_0_mlp_up_proj": (4, 4)})
     assert "Set strength_clip to 0" in error("encoder.safetensors") and error("encoder.safetensors", 0) is None

@@ -29,6 +29,20 @@ def test_patches_that_change_nothing_give_the_plain_bytes(served, kernels):
         assert torch.equal(found, expected) or (kernels == "fast" and distance(found, expected) < 1e-3), kind
 
 
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_idle_hooks_keep_prompt_weights_soft_start_and_a_guided_batch(served, kernels):
+    def latent(*patches, prompt_weights=True):
+        nodes = patched(*patches, kernels=kernels, batch=2, cfg=1.5, steps=2)
+        options = {"prompt": "a (red:3) circle on a (blue background:-3)", "prompt_weights": prompt_weights}
+        nodes["encode"] = node("H3KilnEncode", encoder=["encoder", 0], soft_start=True, **options)
+        nodes["text"] = node("H3KilnToConditioning", conditioning=["encode", 0])
+        return latent_of(served, nodes)
+
+    expected = latent()
+    hooked = latent(patch("idle wrapper"), patch("idle attention"), patch("idle blocks"))
+    assert distance(hooked, expected) < 0.005 and distance(latent(prompt_weights=False), expected) > 0.01
+
+
 def negate_values(block):
     block.attn.to_v.register_forward_hook(lambda module, inputs, values: -values)
 

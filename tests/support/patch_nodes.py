@@ -1,5 +1,7 @@
 """A node pack for the test server, which changes a model in each of the ways that other packs do."""
 
+import types
+
 import comfy.lora
 import comfy.sd
 import comfy.utils
@@ -32,6 +34,7 @@ def replacing(replacement, *blocks):
 
 def idle_wrapper(executor, x, timestep, context, transformer_options, **others):
     assert torch.allclose(timestep, 1000 * transformer_options["sigmas"])
+    assert context.shape[1] == len(others["minimax_payload"]["text_token_tags"])
     return executor(x, timestep, context, transformer_options, **others)
 
 
@@ -78,7 +81,25 @@ def hook_a_layer(executor, *arguments, **others):
         return executor(*arguments, **others)
 
 
+def load_another_models_lora(model):
+    """Through the key map that ComfyUI shares between all callers who pass none, as TestBlockLora does."""
+    other = torch.nn.ModuleDict({"diffusion_model": torch.nn.ModuleDict({"other": torch.nn.Linear(2, 2)})})
+    other.model_config = types.SimpleNamespace(unet_config={})
+    tensors = {f"diffusion_model.other.lora_{side}.weight": torch.ones(2, 2) for side in "AB"}
+    patches = comfy.lora.load_lora(tensors, comfy.lora.model_lora_keys_unet(other))
+    assert list(patches) == ["diffusion_model.other.weight"]
+
+
+def patch_a_third_of_qkv(model):
+    """As loaders that map diffusers' to_v themselves."""
+    tensors = comfy.utils.load_torch_file(folder_paths.get_full_path("loras", "blocks.safetensors"))
+    third = "diffusion_model.blocks.0.attn.qkv_proj.weight", (0, 256, 128)
+    model.add_patches(comfy.lora.load_lora(tensors, {"transformer.transformer_blocks.0.attn.to_v": third}, False), 1.5)
+
+
 PATCHES = {
+    "another model's LoRA": load_another_models_lora,
+    "a third of qkv": patch_a_third_of_qkv,
     "a note": lambda model: options_of(model).update(note=torch.ones(3), a_later_key=True),
     "idle wrapper": wrapping(idle_wrapper),
     "idle attention": overriding(idle_attention),
@@ -123,7 +144,7 @@ class TestBlockLora:
 
     def load(self, model, name, strengths):
         tensors = comfy.utils.load_torch_file(folder_paths.get_full_path("loras", name))
-        patches = comfy.lora.load_lora(tensors, comfy.lora.model_lora_keys_unet(model.model, {}))
+        patches = comfy.lora.load_lora(tensors, comfy.lora.model_lora_keys_unet(model.model))
         model = model.clone()
         for index, strength in enumerate(strengths.split()):
             own = {key: patch for key, patch in patches.items() if key.startswith(f"diffusion_model.blocks.{index}.")}
