@@ -31,16 +31,18 @@ def test_patches_that_change_nothing_give_the_plain_bytes(served, kernels):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_idle_hooks_keep_prompt_weights_soft_start_and_a_guided_batch(served, kernels):
-    def latent(*patches, prompt_weights=True):
+    def latent(*patches, prompt="a (red:3) circle on a (blue background:-3)"):
         nodes = patched(*patches, kernels=kernels, batch=2, cfg=1.5, steps=2)
-        options = {"prompt": "a (red:3) circle on a (blue background:-3)", "prompt_weights": prompt_weights}
-        nodes["encode"] = node("H3KilnEncode", encoder=["encoder", 0], soft_start=True, **options)
+        nodes["encode"] = node(
+            "H3KilnEncode", encoder=["encoder", 0], prompt=prompt, soft_start=True, prompt_weights=True
+        )
         nodes["text"] = node("H3KilnToConditioning", conditioning=["encode", 0])
         return latent_of(served, nodes)
 
     expected = latent()
     hooked = latent(patch("idle wrapper"), patch("idle attention"), patch("idle blocks"))
-    assert distance(hooked, expected) < 0.005 and distance(latent(prompt_weights=False), expected) > 0.01
+    # Under an override, `reference` merges the weights in afterwards, where it otherwise uses a mask.
+    assert distance(hooked, expected) < ROUNDING < distance(latent(prompt=PROMPT), expected)
 
 
 def negate_values(block):
