@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -21,6 +21,7 @@ from .keys import BIAS, Layer
 from .targets import ADALN, FINAL_PROJECTION, STEM
 
 HeldAdapters = Sequence[tuple[Adapter, Weights]]
+WithNorms = TypeVar("WithNorms", Block, Stem)
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,10 @@ class _AdaptedWeights:
                 yield self._block(name, next(units))  # no local holds a block, which may be a streamed one
 
 
-def _changed_norm(unit: Any, change: _Change) -> Any:
-    """`unit` is a `Block` or the `Stem`."""
+def _changed_norm(unit: WithNorms, change: _Change) -> WithNorms:
     norm = getattr(unit, change.part)
-    return replace(unit, **{change.part: change.applied(norm).to(norm.dtype)})
+    changed = change.applied(norm).to(norm.dtype)
+    return replace(unit, **{change.part: changed})  # type: ignore[arg-type]  # the field goes by its name
 
 
 def _changed_stem(stem: Stem, change: _Change) -> Stem:
