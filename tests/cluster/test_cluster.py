@@ -153,10 +153,10 @@ def test_lines_with_seeds_of_their_own_are_spread_too(kiln, group, sharded):
 
 def test_a_prompts_warning_goes_to_its_own_line_and_a_pictures_to_all(kiln, group):
     clear = (Image.new("RGBA", (64, 64), (9, 9, 9, 0)),)
-    requests = [Request(prompt=prompt, images=clear, **SMALL) for prompt in (PROMPT, "x " * 5000, "x")]
+    requests = [Request(prompt=prompt, images=clear, **SMALL) for prompt in (PROMPT, "a <lora:x>", "x")]
     found = [made.warnings for made in kiln._runner.make(requests, Progress())]
     assert all("transparency" in warnings[0] for warnings in found)
-    assert [len(warnings) for warnings in found] == [1, 2, 1] and "4096" in found[1][1]
+    assert [len(warnings) for warnings in found] == [1, 2, 1] and "To use a LoRA" in found[1][1]
 
 
 def test_a_list_may_differ_in_anything(group, sharded, plain):
