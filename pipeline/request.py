@@ -78,8 +78,8 @@ class Request(Fields):
     )
     attention: Attention = Field(
         default="exact",
-        description="exact is the fastest exact attention. The others are lossy and need a GPU: int8 (comfy-kitchen "
-        "0.2.44) and sage (SageAttention) are quantised, and sol (comfy-kitchen) is sparse from about 12 MP.",
+        description="exact is the fastest exact attention. The others are lossy and need a GPU: int8 "
+        "(comfy-kitchen) and sage (SageAttention) are quantised, and sol (comfy-kitchen) is sparse from about 12 MP.",
     )
     soft_start: bool = Field(
         default=False,

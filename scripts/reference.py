@@ -1,4 +1,6 @@
-"""Writes what follows from the nodes' schemas: their help pages, docs/nodes.md, and additions to the frozen record.
+"""Writes what follows from the nodes' schemas: their help pages, docs/nodes.md and additions to the frozen record.
+
+It also writes the table of a request's settings in docs/settings.md.
 
 .venv/bin/python scripts/reference.py
 """
@@ -11,7 +13,10 @@ from pathlib import Path
 from install import ROOT, comfyui_for_tests
 from server import Server, link
 
+from h3_kiln.pipeline.request import Request
+
 RECORD = ROOT / "tests/frozen/nodes.json"
+SETTINGS = ROOT / "docs/settings.md"
 WIDGETS = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 # These lists follow the machine's files.
 LISTINGS = ("model", "lora", "file")
@@ -29,6 +34,9 @@ ORDER = (
     "Crop",
 )
 
+# The settings that have another name there.
+ON_THE_CANVAS = {"reference_size": "Reference's `short_edge`", "keep_unchanged": "Keep Unchanged"}
+
 INTRODUCTION = """# Nodes
 
 All are in the category **H3 Kiln**. `scripts/reference.py` writes this page and each node's help from the schemas.
@@ -37,31 +45,8 @@ All are in the category **H3 Kiln**. `scripts/reference.py` writes this page and
     Transformer Loader ---> [LoRA] ------------------+---> Sampler ---> IMAGE, LATENT
     VAE Loader --------------------------------------+
 
-A node shows its stage while it works, then what it used, any warnings, or its error. That text is not saved with the
-workflow. Node ids, input order and defaults never change; new inputs and outputs go last, and new inputs are optional.
-
-## Templates
-
-They are under **Templates** in ComfyUI, by the name of the pack's folder. `workflows/api/` has each one's API form.
-
-| Template | What it does |
-|---|---|
-| `miniature_demo` | Draws a shape with the embedded stand-in. Needs no download |
-| `text_to_image` | A prompt to a 4 MP picture on the official checkpoint |
-| `edit` | An instruction edit, at the source's size |
-| `several_references` | Three pictures, one of them shrunk to save tokens |
-| `masked_edit` | Changes only what is masked |
-| `batch` | Four seeds from one encoding |
-| `second_pass` | A 4 MP draft becomes Picture 1 of a 16 MP edit |
-| `fast_draft` | Three of the six steps at half the side |
-| `picture_to_picture`, `inpaint`, `outpaint`, `upscale_and_refine` | Start from a picture; see
-[sampling](sampling.md) |
-| `edit_a_folder` | One edit for each picture in a folder, saved under its name |
-| `ksampler`, `two_pass_upscale` | Core's KSampler on the pack's models |
-| `small_card` | Comfy-Org's smallest files, with links for ComfyUI's dialog of missing models |
-| `expand_prompt`, `expand_edit` | A language model writes the prompt. Validated, but never run with a language model |
-
-The others are tested with the miniature at small sizes.
+Node ids, input order and defaults never change; new inputs and outputs go last, and new inputs are optional.
+[Templates](templates.md) has the example graphs, and says what a node shows on the canvas.
 """
 
 NOTES = {
@@ -71,8 +56,8 @@ and are dropped and read again as memory requires.
 `model` lists the official checkpoint, folders in the Hub's layout under `models/diffusers`, single files in
 `models/text_encoders`, and the `miniature`. Nothing is downloaded, and nothing stands in for a missing model.""",
     "H3KilnTransformerLoader": """Single files are listed from `models/diffusion_models` and `models/checkpoints`.
-`auto` never depends on free
-memory, so a seed keeps its picture. A precision that contradicts a quantised file is an error.""",
+`auto` never depends on free memory, so a seed keeps its picture.
+A precision that contradicts a quantised file is an error.""",
     "H3KilnVAELoader": "Single files are listed from `models/vae`. The Sampler takes only a VAE from this loader.",
     "H3KilnEncode": """Connecting a picture opens the next socket. Deleting a link moves the later pictures up, and
 the node warns if the prompt names one of them. A muted picture before another, or a `<Picture N>` with no such
@@ -81,24 +66,30 @@ picture, is an error. A new seed does not run this node again.""",
 resized to the size asked for. For an edit, set `width` and `height` to 0. For the miniature, use 256x256 and
 `min_canvas` 32.""",
     "H3KilnSchedule": "The pack's `docs/sampling.md` lists the sigmas and heads of each step count.",
-    "H3KilnToModel": """The weights stay in the pack's cache, shared with the Sampler. Core's Load LoRA works on this
-model. Attention and block patches, ControlNet and model merging are errors that name the patch.""",
+    "H3KilnToModel": """The weights stay in the pack's cache, shared with the Sampler. LoRA loaders, caches, and
+attention and block patches work on this model. ControlNet and model merging are refused. The pack's
+`docs/core-nodes.md` has the list.""",
     "H3KilnSave": "`h3-kiln info FILE` prints a picture's record. No file is ever replaced.",
-    "H3KilnLoRA": "The dialects and limits are in the pack's `docs/model-files.md`.",
+    "H3KilnLoRA": "The dialects and limits are in the pack's `docs/loras.md`.",
+    "H3KilnLoadPhoto": "The pack's `docs/photos.md` says what a retouched file keeps.",
+    "H3KilnKeepUnchanged": "The pack's `docs/editing.md` says how the change is found.",
+    "H3KilnLoadFromFolder": "The pack's `docs/templates.md` says how a whole folder is run.",
+    "H3KilnImageConditioning": "Convert puts this in the built-in node's place. `docs/convert.md` has its rules.",
     "H3KilnCluster": """It needs Ray. An address other than empty or `auto` must be listed in `H3_KILN_CLUSTER`. The
 pack's `docs/cluster.md` has the set-up.""",
     "H3KilnListSampler": """ComfyUI hands the Sampler a list one item at a time, so only one worker could take it. Here
 any input but `cluster` may be a list: prompts through Encode, seeds, sizes or LoRA strengths. As elsewhere in ComfyUI,
-a shorter list repeats its last value. Core's Create List makes one.""",
-    "H3KilnSize": """At 16 megapixels these are the makers' own sizes: 4096x4096, 4736x3552, 5024x3360, 5472x3072 and
+a shorter list repeats its last value. ComfyUI's Create List makes one.""",
+    "H3KilnSize": """At 16 megapixels these are MiniMax's own sizes: 4096x4096, 4736x3552, 5024x3360, 5472x3072 and
 6272x2688. Rounding to 32 can change the ratio slightly. For a source's exact size, leave this node out and set the
 Sampler's `width` and `height` to 0.""",
     "H3KilnCrop": """Connect `image` to Encode's `image_1` and `crop` to Stitch, and set the Sampler's `width` and
 `height` to 0. The model never sees the mask, so the prompt has to name what changes.
 
-The cut-out is the mask's bounding box plus the margin, widened to 32 pixels and 4:1 where the picture allows. It takes
-one picture and one mask of the same size. To paint a mask, right-click Load Image and choose Open in Mask Editor.""",
-    "H3KilnStitch": """A mask value between 0 and 1 blends by that much. The source's alpha is kept. The feather does
+The cut-out is the mask's bounding box plus the margin, widened to 32 pixels and 4:1 where the picture allows. Spots
+that lie far apart each get one. To paint a mask, right-click Load Photo and choose Open in Mask Editor.""",
+    "H3KilnStitch": """With `blend`, a mask value between 0 and 1 blends by that much.
+The source's alpha is kept. The feather does
 not run along the picture's border, and narrows for a patch too small to hold it.
 
 `match_colour` fits a gain and an offset for each channel, so it needs a margin, and keeps a colour change that was
@@ -121,7 +112,8 @@ def inputs(node: dict) -> list[dict]:
             entry = {"name": name, "type": kind, "optional": group == "optional", **options}
             if template := options.get("template"):
                 ((kind, options),) = (each for part in template["input"].values() for each in part.values())
-                entry |= {"type": kind, "tooltip": options.get("tooltip"), "options": template["names"]}
+                names = template.get("names") or [f"{template['prefix']}{index}" for index in range(template["max"])]
+                entry |= {"type": kind, "tooltip": options.get("tooltip"), "options": names}
             if name in LISTINGS:
                 entry.pop("options", None)
             found.append(entry)
@@ -169,21 +161,24 @@ def takes(entry: dict) -> str:
     return words.get(entry["type"]) or " or ".join(f"`{kind}`" for kind in entry["type"].split(","))
 
 
-def section(name: str, node: dict) -> str:
-    def row(*cells: object) -> str:
-        return "| " + " | ".join(str(cell or "").replace("<", "&lt;").replace("|", "\\|") for cell in cells) + " |"
+def row(*cells: object) -> str:
+    return "| " + " | ".join(str(cell or "").replace("<", "&lt;").replace("|", "\\|") for cell in cells) + " |"
 
+
+def shown(default: object) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return "" if default == "" else f"`{default}`"
+
+
+def section(name: str, node: dict) -> str:
     lines = [f"`{name}`. {node['description']}", "", "| Input | Takes | Default | Meaning |", "|---|---|---|---|"]
     for entry in inputs(node):
         label = f"`{entry['name']}`"
-        default = entry.get("default", "")
+        default = shown(entry.get("default", ""))
         if "template" in entry:
             label = f"`{entry['name']}.{entry['options'][0]}` to `{entry['options'][-1]}`"
-        if isinstance(default, bool):
-            default = "on" if default else "off"
-        elif default != "":
-            default = f"`{default}`"
-        elif entry["optional"]:
+        if not default and entry["optional"]:
             default = "none"
         lines.append(row(label, takes(entry), default, entry.get("tooltip")))
     if node["output"]:
@@ -205,10 +200,26 @@ def as_list(table: re.Match[str]) -> str:
     return "\n".join([f"## {title}s", "", *items, ""])
 
 
+def settings_table(nodes: dict[str, dict]) -> str:
+    lines = ["| Setting | Takes | Default | On the canvas | Meaning |", "|---|---|---|---|---|"]
+    for name, schema in Request.described().items():
+        entry = {"type": schema["type"].upper()}
+        if "enum" in schema:
+            entry = {"type": "COMBO", "options": schema["enum"]}
+        elif "minimum" in schema:
+            entry |= {"min": schema["minimum"], "max": schema["maximum"]}
+        having = [node for node in nodes.values() if any(each["name"] == name for each in inputs(node))]
+        places = ON_THE_CANVAS.get(name) or ", ".join(node["display_name"].removeprefix("H3 Kiln ") for node in having)
+        lines.append(row(f"`{name}`", takes(entry), shown(schema["default"]), places, schema["description"]))
+    return "\n".join(lines) + "\n"
+
+
 def pages(nodes: dict[str, dict]) -> dict[Path, str]:
     sections = {name: f"# {node['display_name']}\n\n{section(name, node)}" for name, node in nodes.items()}
     helps = {ROOT / f"web/docs/{name}.md": re.sub(r"(?m)(^\|.*\n)+", as_list, text) for name, text in sections.items()}
-    return {ROOT / "docs/nodes.md": INTRODUCTION + "".join(f"\n#{text}" for text in sections.values())} | helps
+    reference = INTRODUCTION + "".join(f"\n#{text}" for text in sections.values())
+    settings = re.sub(r"(?m)^\| Setting \|.*\n(\|.*\n)*", lambda _: settings_table(nodes), SETTINGS.read_text())
+    return {ROOT / "docs/nodes.md": reference, SETTINGS: settings} | helps
 
 
 def main() -> None:
