@@ -33,6 +33,7 @@ class Budget:
     device: int
     ram: int | None  # None on unified memory, where `device` is all there is
     cap: int | None  # H3_KILN_MEMORY_GB, which covers the device and RAM together
+    overdrawn: int = 0  # how far others have gone into the device's reserve. `device` is then 0.
 
     @classmethod
     def of(
@@ -51,9 +52,9 @@ class Budget:
         ram = readings.ram_available + in_ram
         if readings.device_available is None:
             device = ram + on_device - promised - max(ram_reserve(readings), reserve)
-            return cls(_within(device, cap), None, cap)
+            return cls(_within(device, cap), None, cap, max(-device, 0))
         device = readings.device_available + on_device - promised - max(DEVICE_RESERVE, reserve)
-        return cls(_within(device, cap), max(ram - ram_reserve(readings), 0), cap)
+        return cls(_within(device, cap), max(ram - ram_reserve(readings), 0), cap, max(-device, 0))
 
     @property
     def is_capped(self) -> bool:
@@ -63,7 +64,8 @@ class Budget:
     def widened(self, on_device: int, in_ram: int) -> "Budget":
         """The budget once someone else has freed that much."""
         ram = None if self.ram is None else self.ram + in_ram
-        return Budget(_within(self.device + on_device, self.cap), ram, self.cap)
+        device = self.device - self.overdrawn + on_device
+        return Budget(_within(device, self.cap), ram, self.cap, max(-device, 0))
 
     def ram_room(self, on_device: int) -> int:
         """The RAM that may be used beside a discrete GPU on which the pack takes that much."""

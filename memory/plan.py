@@ -170,6 +170,8 @@ def plan_stage(needs: Needs, reading: Reading) -> Plan:
     streamed = [name for name in needs.layers if name not in placement.resident]
     evict = [*eviction.chosen, *(Piece(component, name) for name in streamed if name in have)]
     load = [name for name in (*needs.kept, *placement.resident) if name not in have]
+    if from_host:
+        from_host += reading.budget.overdrawn
     plan = Plan(placement, from_host, 0, evict, [], load, [])
     if reading.budget.ram is None:
         return plan

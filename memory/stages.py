@@ -25,6 +25,7 @@ from .stage_stats import STAGE_STATS
 from .weight_cache import CACHE, CPU
 
 T = TypeVar("T")
+MOST_HOST_REQUESTS = 2  # for one stage. The second makes up for what the first left short.
 _IDLE = IdleTimer(CACHE.release)
 
 
@@ -195,20 +196,16 @@ def _make_room(needs: Needs, device: torch.device) -> Plan:
 
     Memory may not come back as planned: the host may keep its models, and someone may still refer to a tensor.
     """
-    host_held = None  # when it was last asked
+    host_requests = 0
     while True:
         budget.trim()  # a reading counts what torch's CUDA cache holds as free, but not what malloc holds
         reading = CACHE.reading(device)
-        host_holds = reading.host_holds + reading.host_holds_in_ram
-        if host_held is not None and host_holds >= host_held:
-            reading = reading.without_host()
-        plan = plan_stage(needs, reading)
-        if plan.from_host:
-            CACHE.host.make_room(plan.from_host, device)
-            host_held = host_holds
-        elif plan.from_host_ram:
-            CACHE.host.make_room(plan.from_host_ram, CPU)
-            host_held = host_holds
+        plan = plan_stage(needs, reading if host_requests < MOST_HOST_REQUESTS else reading.without_host())
+        if plan.from_host or plan.from_host_ram:
+            host_requests += 1
+            for nbytes, place in ((plan.from_host, device), (plan.from_host_ram, CPU)):
+                if nbytes:
+                    CACHE.host.make_room(nbytes, place)
         elif plan.evict or plan.unstage:
             CACHE.evict(device, plan.evict, plan.unstage)
             budget.release_unused(device)

@@ -13,12 +13,6 @@ from h3_kiln.memory.disk_cache import ENCODINGS
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
-@pytest.fixture(autouse=True)
-def own_stores(monkeypatch):
-    """A test of `serve` in this process may have switched the prompts off."""
-    monkeypatch.setitem(encoding_cache._STORES, "prompt", ENCODINGS)
-
-
 def stored():
     return {path for path in settings.cache_dir().rglob("*") if path.is_file()}
 

@@ -93,6 +93,14 @@ def test_room_comes_from_the_replaced_model_then_the_host_then_the_least_useful(
     assert len(plan.placement.resident) == 40
 
 
+def test_a_host_that_has_gone_into_the_reserve_is_asked_for_that_too():
+    budget = Budget.of(Readings(128 * GB, 2 * GB), reserve=12 * GB)
+    plan = plan_stage(SAMPLING, Reading(CUDA, budget, host_holds=100 * GB))
+    assert plan.from_host == pytest.approx(52 * GB, abs=0.5 * GB)
+    with pytest.raises(NoRoomError):
+        check_fits(SAMPLING, Reading(CUDA, budget, host_holds=12 * GB))
+
+
 def test_the_host_is_not_asked_when_the_cap_is_the_limit():
     plan = plan_stage(SAMPLING, reading(30, cap=30, host_holds=50 * GB))
     assert (plan.from_host, len(plan.placement.resident)) == (0, 25)

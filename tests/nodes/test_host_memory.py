@@ -71,6 +71,7 @@ class Machine:
             setattr(*undo.pop())
         if state == "on":
             (budget,) = [module for name, module in sys.modules.items() if name.endswith(".memory.budget")]
+            replace(sys.modules[budget.__package__ + ".process_claims"], "others", lambda pool: [])
             management.load_models_gpu([patcher])
             patcher.pinned_bytes = pinned_gb * 10**9
             replace(budget, "read_memory", lambda _: budget.Readings(10**10, 9 * 10**9 - patcher.pinned_bytes))
