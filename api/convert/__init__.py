@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...loaders.find import ModelFolders
-from . import obstacles, wiring
+from . import flattening, obstacles, wiring
 from .loaders import Files, find_loaders
 from .obstacles import Obstacle
 from .rewrite import Changes, Swap, rewrite_api_graph, rewrite_canvas
@@ -28,7 +28,7 @@ def convert(workflow: object, folders: ModelFolders, missing: Collection[str] = 
     copy: Canvas | ApiGraph
     if isinstance(workflow, dict) and "nodes" in workflow:
         copy = canvas = read_canvas(workflow)
-        nodes = wiring.of_canvas(canvas)
+        nodes = flattening.of_canvas(canvas)
         rewrite = functools.partial(rewrite_canvas, canvas)
     else:
         copy = graph = read_api_graph(workflow)

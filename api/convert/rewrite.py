@@ -8,16 +8,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from .flattening import proxy_widgets
 from .layout import TITLE_HEIGHT, bottom_of, open_bands
 from .loaders import Adapter, Part
 from .saved import ApiGraph, ApiNode, Canvas, CanvasNode, Link, Socket, as_link, graphs_of
-from .wiring import Node, api_origin, proxy_widgets
+from .wiring import Node, api_origin
 
 TWIN = "H3KilnImageConditioning"  # it has the built-in node's inputs, outputs and meaning
 MARK = "WILL NOT RUN: "
 _MARK_COLOURS = "#a00", "#522"
 _LOADER_HEIGHT = 82
-_ADAPTER_HEIGHT = 82
+_ADAPTER_HEIGHT = 110
 _GAP = 20
 _PROVENANCE = ("cnr_id", "aux_id", "ver")  # properties that say which pack a node is from
 

@@ -80,26 +80,29 @@ def test_a_pngs_graph_runs_on_the_packs_loaders_with_its_values(served, files, t
 
 
 @pytest.mark.parametrize(
-    ("picture", "sides", "expected"),
+    ("model", "picture", "sides", "expected"),
     [
-        (None, (0, 0), (2048, 2048)),
-        (None, (1000, 0), (992, 2048)),
-        ((640, 480), (0, 0), (1376, 1024)),
-        ((640, 480), (0, 720), (1376, 720)),
+        ("plain", None, (0, 0), (2048, 2048)),
+        ("plain", None, (1000, 0), (992, 2048)),
+        ("plain", (640, 480), (0, 0), (1376, 1024)),
+        ("sharded", (400, 260), (0, 720), (192, 720)),  # its references' short edge is at most 128
     ],
 )
-def test_the_latent_has_the_size_that_the_built_in_node_gives(served, files, picture, sides, expected):
-    builtin.install(served, files)
-    graph = builtin.api(edit=bool(picture), prompt="", width=sides[0], height=sides[1])
-    graph["5"] = node("EmptyImage", width=640, height=480, batch_size=2, color=0)
-    del graph["6"]["inputs"]["vae"]
-    converted = convert(graph, NOWHERE).workflow
-    converted["10"] = node("SaveLatent", samples=["6", 1], filename_prefix="size")
-    result = served.run(converted)
+def test_the_latent_has_the_size_that_the_built_in_node_gives(served, model, picture, sides, expected):
+    graph = {
+        "encoder": node("H3KilnEncoderLoader", model=model, precision="bf16"),
+        "clip": node("H3KilnToClip", encoder=["encoder", 0]),
+        "twin": node(TWIN, clip=["clip", 0], prompt="", width=sides[0], height=sides[1]),
+        "save": node("SaveLatent", samples=["twin", 1], filename_prefix="size"),
+    }
+    if picture:
+        graph["batch"] = node("EmptyImage", width=picture[0], height=picture[1], batch_size=2, color=0)
+        graph["twin"]["inputs"]["images.image_2"] = ["batch", 0]
+    result = served.run(graph)
     assert result.error is None
     assert ("only the first counts" in result.text) == bool(picture)
     assert "Picture 2" not in result.text
-    (saved,) = result.outputs["10"]["latents"]
+    (saved,) = result.outputs["save"]["latents"]
     latent = load_file(served.base / "output" / saved["filename"])["latent_tensor"]
     assert latent.shape == (1, 24, 1, expected[1] // 16, expected[0] // 16)
 

@@ -5,8 +5,8 @@ import os
 
 import builtin_workflow as builtin
 import pytest
-from browser import QUEUE, find_chromium, open_frontend
-from canvas_tools import saved, watched
+from browser import find_chromium, open_frontend, press_run
+from canvas_tools import dismiss_toasts, saved, watched
 from comfy_host import Comfy
 from install import current_frontend
 from running import PROMPT, node
@@ -58,7 +58,8 @@ def from_the_menu(page, workflow, name, verdict):
 
 
 def picture_of(page, server):
-    ended = page.evaluate(QUEUE)
+    dismiss_toasts(page)
+    ended = press_run(page)
     assert "exception_message" not in ended, ended["exception_message"]
     (picture,) = server.wait(ended["prompt_id"]).images
     return picture

@@ -39,13 +39,22 @@ KINDS = {
 
 # The two nodes that the test's ComfyUI is too old for, and the enhancer's model, which it cannot load.
 STAND_INS = f"""
-import json, nodes
+import json, nodes, server, sys
 from comfy_api.latest import ComfyExtension, io
 
 load_clip = nodes.CLIPLoader.load_clip
 nodes.CLIPLoader.load_clip = lambda self, clip_name, **rest: (
     ("a language model",) if clip_name == {ENHANCER!r} else load_clip(self, clip_name, **rest)
 )
+
+
+async def small_references(app):
+    # A single file states no limits, so each reference would be enlarged to 1024 pixels, which takes a CPU long.
+    (module,) = [each for name, each in sys.modules.items() if name.endswith(".engine.pictures.references")]
+    module.EdgeLimits.__init__.__defaults__ = (64, 128, 64, 64)
+
+
+server.PromptServer.instance.app.on_startup.append(small_references)
 
 
 class Conditioning(io.ComfyNode):
