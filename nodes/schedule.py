@@ -7,7 +7,8 @@ from comfy_api.latest import io
 
 from ..loaders.component import Component
 from ..loaders.models.upscaler import open_upscaler
-from ..pipeline.request import MAX_SIGMAS, Request
+from ..pipeline.number_lists import MAX_SIGMAS
+from ..pipeline.request import Request
 from .host import folders
 from .host.node import Node
 from .sockets import CATEGORY, ScheduleType, UpscalerType, setting

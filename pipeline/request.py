@@ -1,37 +1,34 @@
 """What a person asks for. Nodes, routes, flags and prompt files all take their settings from here."""
 
-import itertools
-import math
-import re
 import secrets
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, WithJsonSchema, field_validator, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from ..engine.kernels.kernel_set import Attention
-from ..engine.pictures.references import MAX_PICTURES, MAX_SHORT_EDGE, MIN_SIDE
 from ..engine.pictures.sizes import MAX_MEGAPIXELS, MAX_RATIO, MULTIPLE
 from ..engine.sampling.noise import SEEDS
-from ..engine.sampling.schedule import SIGMA_TOLERANCE
 from ..engine.size import Size
 from ..engine.text.prompt import check_prompt
 from ..engine.text.weights import parse_weights
 from ..errors import KilnError
 from . import canvases
 from .fields import Fields
+from .number_lists import MAX_SIGMAS, read_reference_size, read_sigmas  # noqa: F401
 
 MAX_SIDE = 16384
 MAX_BATCH = 256
 MAX_STEPS = 50
-MAX_SIGMAS = 200
 MAX_TILE = 4096
 NEEDS_START_BELOW = 0.95  # a first sigma that pure noise no longer stands in for
 START, MASK = "The start", "The mask"
 
 Spacing = Literal["auto", "grid", "pdmd_image", "pdmd_video"]
-# One number, or one for each picture. Flags, forms and tables give it as text.
-ReferenceSize = Annotated[int | tuple[int, ...], WithJsonSchema({"type": "string"})]
+Sigmas = Annotated[tuple[float, ...] | None, BeforeValidator(read_sigmas)]
+ReferenceSize = Annotated[
+    int | tuple[int, ...], BeforeValidator(read_reference_size), WithJsonSchema({"type": "string"})
+]
 
 
 def random_seed() -> int:
@@ -53,7 +50,7 @@ class Request(Fields):
     images: SkipJsonSchema[tuple[Any, ...]] = ()
     start: SkipJsonSchema[Any] = None
     mask: SkipJsonSchema[Any] = None  # in OpenAI's sense: transparent where `start`, or else Picture 1, may change
-    sigmas: SkipJsonSchema[tuple[float, ...] | None] = None  # in place of `steps`
+    sigmas: SkipJsonSchema[Sigmas] = None  # in place of `steps`
 
     width: int = _side("width")
     height: int = _side("height")
@@ -149,44 +146,6 @@ class Request(Fields):
         default=False,
         description="For an edit with no mask: find where Picture 1 changed, and keep its own pixels elsewhere.",
     )
-
-    @field_validator("sigmas", mode="before")
-    @classmethod
-    def _read_sigmas(cls, given: Any) -> tuple[float, ...] | None:
-        if given is None:
-            return None
-        if isinstance(given, str):
-            given = _split(given, MAX_SIGMAS)
-        try:
-            # One more than the limit is enough to refuse it, and a generator may have no end.
-            sigmas = tuple(map(float, itertools.islice(given, MAX_SIGMAS + 1)))
-        except (TypeError, ValueError, OverflowError) as error:
-            raise KilnError(f"sigmas is {given!r:.80}. Give a list of numbers.", "sigmas") from error
-        if len(sigmas) > MAX_SIGMAS:
-            raise KilnError(f"sigmas has more than {MAX_SIGMAS} values. Give 2 to {MAX_SIGMAS}.", "sigmas")
-        if len(sigmas) < 2:
-            raise KilnError(f"sigmas has {len(sigmas)} values. Give 2 to {MAX_SIGMAS}.", "sigmas")
-        for number, (before, sigma) in enumerate(itertools.pairwise((math.inf, *sigmas)), 1):
-            if not 0 <= sigma <= 1 + SIGMA_TOLERANCE or sigma > before - SIGMA_TOLERANCE:
-                raise KilnError(
-                    f"Value {number} of sigmas is {sigma:g}. This model's sigmas lie from 1 to 0, and each must be "
-                    "lower than the one before.",
-                    "sigmas",
-                )
-        return sigmas
-
-    @field_validator("reference_size", mode="before")
-    @classmethod
-    def _read_reference_size(cls, given: object) -> int | tuple[int, ...]:
-        items = given if isinstance(given, list | tuple) else _split(str(given), MAX_PICTURES)
-        if not 1 <= len(items) <= MAX_PICTURES or not all(map(_is_short_edge, items)):
-            raise KilnError(
-                f"reference_size is {given!r:.80}. Give 0 or a whole number from {MIN_SIDE} to {MAX_SHORT_EDGE}, or "
-                "one for each picture, as in 0,512,512.",
-                "reference_size",
-            )
-        edges = tuple(int(float(item)) for item in items)
-        return edges[0] if len(edges) == 1 else edges
 
     @model_validator(mode="before")
     @classmethod
@@ -339,17 +298,3 @@ class Request(Fields):
         if not (self.width or self.height or self.tile_size):
             size = canvases.within_reach(size)
         return canvases.rounded(size, self.min_canvas, multiple)
-
-
-def _split(text: str, limit: int) -> list[str]:
-    """The items of a typed list, with or without brackets. Past `limit`, the rest stays one item."""
-    items = re.split(r"\s*[,;\s]\s*", text.strip().strip("[]()").strip(), maxsplit=limit + 1)
-    return items[:-1] if items[-1] == "" else items
-
-
-def _is_short_edge(item: object) -> bool:
-    # Spreadsheets write 512 as 512.0.
-    if not (match := re.fullmatch(r"([0-9]{1,4})(?:\.0)?", str(item))):
-        return False
-    edge = int(match[1])
-    return edge == 0 or MIN_SIDE <= edge <= MAX_SHORT_EDGE
