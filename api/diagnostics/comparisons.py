@@ -153,8 +153,8 @@ def _sample(job: Job, device: torch.device, runner: RunnerFactory | None = None,
         tick = Ticker("sampling", 1, device, progress)
         denoiser = Denoiser(inside.model, job.schedule, job.conditioning.segments, [], [job.latent], 1, tick)
 
-        def denoise(*arguments: Any) -> Tensor:
-            velocity = denoiser(*arguments, references=[])
+        def denoise(x: Tensor, sigma: float, next_sigma: float) -> Tensor:
+            velocity = denoiser(x, sigma, next_sigma)
             velocities.append(velocity.to("cpu", copy=True))
             return velocity
 

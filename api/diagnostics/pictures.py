@@ -35,6 +35,7 @@ class _RandomLora:
     """On every layer. All blocks share its matrices, which changes no time."""
 
     strength = 0.01
+    qkv_order = "auto"
     few_step = None
     rank = 3 * LORA_RANK
     plain = True
