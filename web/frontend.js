@@ -25,7 +25,8 @@ export function willRun({ node, parent }) {
 
 export function linkTo(node, name) {
   const slot = node.findInputSlot(name);
-  return slot < 0 ? undefined : node.getInputLink(slot);
+  // Not getInputLink, which on a subgraph's node looks up an output of that number, and may throw.
+  return node.graph.links.get(node.inputs[slot]?.link);
 }
 
 // The widget that sets an input. It may be on a subgraph's outer node, and there is none if another node sets it.
