@@ -145,6 +145,7 @@ def _swap_loaders(graph: Canvas, swaps: list[Swap], numbers: _Numbers) -> None:
             adapters[str(loader["id"])] = adapter, loader
             new_links.append(link)
             needed = bottom_of(loader) - line + _GAP + TITLE_HEIGHT + _ADAPTER_HEIGHT
+            needed += TITLE_HEIGHT  # the next node's title may reach up into the loader
             bands[line] = max(bands.get(line, 0), needed)
 
     open_bands(graph, bands)

@@ -231,6 +231,7 @@ def test_titles_colours_and_model_links_stay_and_nothing_overlaps():
     looks = {"title": "Mine", "color": "#232", "bgcolor": "#353"}
     for number in (1, 6):
         by_id(workflow, number).update(looks, properties={"models": models, "cnr_id": "comfy-core"})
+    by_id(workflow, 1)["size"][1] += 25  # under the title of the node below
     converted = convert(workflow, NOWHERE).workflow
     for each in (by_id(converted, 1), by_id(converted, 6)):
         assert looks.items() <= each.items()
