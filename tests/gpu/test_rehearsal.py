@@ -11,6 +11,7 @@ from h3_kiln.errors import KilnError
 pytest.importorskip("triton")
 import fake_cuda
 import rehearsing
+from fake_cuda.recorder import OTHER_THREADS
 from rehearsing import CHECKS, STEPS
 
 LAYERS, BLOCK_BYTES = 2, 770_725_376
@@ -66,7 +67,9 @@ def check(report):
             max(report.tallies[name].peak for name in ([stage, STEPS] if stage == "sampling" else [stage])) <= planned
         ), stage
     assert "reset_peak_memory_stats" not in report.events
-    assert report.events["empty_cache"] <= len(report.predicted) + 1
+    # Once after each stage, and before and after the checks, of which `nvfp4_steps` has a second set.
+    around_checks = 4 if CHECKS in report.tallies else 0
+    assert report.events["empty_cache"] <= len(report.predicted) + 1 + around_checks
 
 
 def test_the_cards_job_on_a_gb10(apart, folder):
@@ -141,7 +144,7 @@ def test_a_12_gb_card_streams_from_pinned_memory_without_a_race(apart, folder):
     """`taken` stands for the room that the other 48 blocks would take."""
     options = {"card": fake_cuda.SMALL_CARD, "prompt": "the same", **SMALL}
     check(report := apart(rehearsing.rehearse, folder, cold=True, **options))
-    assert report.tallies["encoding"].kernels["quantize_4bit"] > 0
+    assert report.tallies[OTHER_THREADS].kernels["quantize_4bit"] > 0
     check(report := apart(rehearsing.rehearse, folder, taken=7 * 10**9, **options))
     assert report.streamed["transformer"] >= BLOCK_BYTES and report.events["pin"] >= 4
     wrong = apart(rehearsing.with_mistake, "side stream", folder, cold=True, **options)
@@ -155,12 +158,13 @@ def test_the_second_gpu_is_made_current(apart, folder):
     )
 
 
-@pytest.mark.parametrize("kind", ["int8", "nvfp4"])
-def test_comfy_orgs_encoders_run_on_their_own_matmuls(apart, folder, kind):
+@pytest.mark.parametrize(("kind", "decoded_seconds"), [("int8", 0.45), ("nvfp4", 1.2)])
+def test_comfy_orgs_encoders_run_on_their_own_matmuls(apart, folder, kind, decoded_seconds):
     encoder = rehearsing.write_comfy_encoder(folder, kind)
-    report = apart(rehearsing.rehearse, folder, encoder=encoder, steps=1, **SMALL)
+    report = apart(rehearsing.rehearse, folder, encoder=encoder, cold=True, steps=1, **SMALL)
     check(report)
-    assert report.tallies["encoding"].seconds < 0.3
+    assert report.tallies["encoding"].kernels[f"kitchen {kind} matmul"] > 0.1
+    assert report.tallies["encoding"].seconds < decoded_seconds * 2 / 3
 
 
 def test_the_cards_graph_through_comfyuis_queue(folder, tmp_path):

@@ -18,6 +18,7 @@ aten = torch.ops.aten
 SMALL = 1 << 22  # bytes. Small tensors that are not bf16 keep their values, since token ids and grids steer the code.
 SCALARS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 COPIES = {"copy_", "_to_copy", "to"}
+OTHER_THREADS = "other threads"  # the tally of weights that are read and prepared meanwhile
 NO_WORK = costs.Arithmetic()
 ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
 
@@ -179,7 +180,7 @@ class Gpu:
                 nbytes += min(touched_together(tensors), allocation.nbytes)
         seconds = costs.seconds(work, nbytes)
         self.clock += seconds
-        tally = self.tally
+        tally = self.tally if threading.get_ident() == self.computing_thread else self.tallies[OTHER_THREADS]
         tally.launches += 1
         tally.operations += work.operations
         tally.nbytes += nbytes
