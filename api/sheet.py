@@ -20,7 +20,7 @@ GAP = 16
 _WIDE_CELL, _NARROW_CELL = 480, 320
 _FILE_CHARACTERS, _LABEL_CHARACTERS, _HEADING_CHARACTERS = 30, 120, 300
 _GREY = "#555555"
-_YARDSTICK = "two valid bf16 runs: 20–29 dB, edits 34–39"
+_YARDSTICK = "two valid bf16 runs: 20-29 dB, edits 34-39"
 _FOOTNOTE = (
     "dB is the PSNR against the first picture of its group; higher is closer. Others measured two valid bf16 runs of "
     "the real model 20 to 29 dB apart, and edits 34 to 39 dB, so a low figure need not mean a worse picture."
@@ -146,7 +146,7 @@ def _cells(group: Sequence[Entry], width: int) -> list[_Cell]:
         likeness = psnr(first, picture) if index and picture.size == first.size else None
         figures = [] if entry.seconds is None else [f"{entry.seconds:.2f} s"]
         if index and entry.seconds and group[0].seconds:
-            figures[0] += f" ({entry.seconds / group[0].seconds:.2f}×)"
+            figures[0] += f" ({entry.seconds / group[0].seconds:.2f}x)"
         if likeness is not None:
             figures.append("identical" if likeness == IDENTICAL else f"{likeness:.1f} dB")
         elif index:
