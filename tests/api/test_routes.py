@@ -762,3 +762,25 @@ def test_each_setting_reaches_every_door(inside, alone, kiln, sharded, tmp_path,
     for role, picture in pictures.items():
         inside.comfy.upload(picture, paths[role])
     assert pixels(made) in map(pixels, inside.comfy.run(json.loads(made.info["prompt"])).images)
+
+
+def test_no_door_chooses_the_steps_for_a_few_step_lora(inside, sharded, tmp_path, monkeypatch):
+    monkeypatch.setenv("H3_KILN_API_KEY", KEY)
+    (inside.comfy.base / "models/loras").mkdir(exist_ok=True)
+    title = {"modelspec.title": "MiniMax-H3-Image-pDMD-2steps"}
+    lora = write_lora(inside.comfy.base / "models/loras/quick.safetensors", metadata=title)
+    with Kiln(sharded, loras=[lora], device="cpu") as kiln:
+        (expected,) = kiln.generate(PROMPT, seed=5, method="lcm", width=64, height=64, min_canvas=32)
+    assert json.loads(expected.info["h3-kiln"])["steps"] == 2
+
+    asked = {"models": {"loras": [lora.name]}, "method": "lcm"}
+    reply = generate(inside, asked)
+    assert reply.params_used["num_inference_steps"] == 2
+    assert pixels(opened(files(reply)[0])) == pixels(expected)
+    with pytest.raises(openai.BadRequestError, match="2"):
+        generate(inside, asked | {"steps": 6})
+    flags = [PROMPT, *TINY, "--seed", 5, "--method", "lcm", "-o", tmp_path]
+    here = ["--lora", lora, "--model", sharded, "--device", "cpu"]
+    for where in (here, ["--lora", lora.name, "--server", inside.url]):
+        assert command("generate", *flags, *where) == 0
+    assert [pixels(opened(path.read_bytes())) for path in tmp_path.iterdir()] == [pixels(expected)] * 2

@@ -54,7 +54,7 @@ def until(condition, seconds=120):
     return value
 
 
-def write_lora(path, seed=0):
+def write_lora(path, seed=0, metadata=None):
     """For the `sharded` checkpoint."""
     import torch
     from safetensors.torch import save_file
@@ -62,5 +62,5 @@ def write_lora(path, seed=0):
     random = torch.Generator().manual_seed(seed)
     down = torch.randn(1, 320, generator=random)
     up = torch.randn(192, 1, generator=random) / 4
-    save_file({"blocks.0.mlp.fc2.lora_A.weight": down, "blocks.0.mlp.fc2.lora_B.weight": up}, path)
+    save_file({"blocks.0.mlp.fc2.lora_A.weight": down, "blocks.0.mlp.fc2.lora_B.weight": up}, path, metadata)
     return path
