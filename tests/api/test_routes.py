@@ -551,7 +551,7 @@ def test_the_doctor_runs_the_miniature_in_comfyui(inside, monkeypatch, capsys):
     monkeypatch.setenv("H3_KILN_API_KEY", KEY)
     assert command("doctor", "--model", "miniature", "--skip-kernels", "--server", inside.url) == 0
     out = capsys.readouterr().out
-    assert "A masked edit changed only" in out and "ok      Core's KSampler" in out
+    assert "A masked edit changed only" in out and "ok      ComfyUI's KSampler" in out
 
 
 def test_the_example_collects_its_picture(inside, tmp_path):
@@ -689,7 +689,7 @@ def test_a_loras_warnings_come_every_time_and_its_strength_is_explained(inside):
     def ask(strength):
         return inside.ask(GENERATIONS, SMALL | {"models": {"loras": [["c:50% 猫 [v2].safetensors", strength]]}})
 
-    assert all("Left out: stray" in ask(0.1)[1]["warnings"][0] for _ in range(2))
+    assert all("such as stray" in ask(0.1)[1]["warnings"][0] for _ in range(2))
     assert (ask(101)[0], ask(101)[1]["error"]["message"]) == (400, "strength is 101. Use a number from -100 to 100.")
 
 
