@@ -15,7 +15,7 @@ from ..engine.text.weights import parse_weights
 from ..errors import KilnError
 from . import canvases
 from .fields import Fields
-from .number_lists import MAX_SIGMAS, read_reference_size, read_sigmas  # noqa: F401
+from .number_lists import read_reference_size, read_sigmas
 
 MAX_SIDE = 16384
 MAX_BATCH = 256

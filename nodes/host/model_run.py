@@ -24,7 +24,8 @@ from ...loaders.handles import TransformerHandle
 from ...memory.stages import retry_once
 from ...pipeline.canvases import check_typed
 from ...pipeline.job import check_width
-from ...pipeline.request import MAX_SIGMAS, Request
+from ...pipeline.number_lists import MAX_SIGMAS
+from ...pipeline.request import Request
 from ...pipeline.scheduling import check_sigmas, plan_schedule
 from ...pipeline.transformer import entered
 from ...pipeline.workload import Workload, tokens_of

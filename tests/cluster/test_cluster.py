@@ -5,7 +5,6 @@ import signal
 import time
 
 import numpy as np
-import numpy as np
 import oracle
 import psutil
 import pytest
