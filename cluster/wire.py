@@ -44,14 +44,14 @@ def to_image(pixels: torch.Tensor) -> Image.Image:
 def from_job(job: Job, index: int) -> Plain:
     """One picture of the job."""
     transformer = job.transformer
-    encoded = isinstance(job.conditioning, Conditioning)
+    conditioning = job.conditioning
     return {
         "transformer": models.describe(transformer.location, transformer.component),
         "loras": [models.describe_lora(adapter) for adapter in transformer.adapters],
         "vae": models.describe(job.vae.location, job.vae.component),
         "upscaler": models.describe_upscaler(job.upscaler) if job.upscaler else None,
         "outline": _from_outline(job.outline),
-        "conditioning": _from_conditioning(job.conditioning) if encoded else None,
+        "conditioning": _from_conditioning(conditioning) if isinstance(conditioning, Conditioning) else None,
         "request": job.request.single(job.request.seeds[index]).given,
         "start": vars(job.start.item(index)) if job.start else None,
     }

@@ -84,7 +84,7 @@ def _job(
     schedule: ScheduleChoice | None = None,
     start: torch.Tensor | Latent | None = None,
     mask: torch.Tensor | None = None,
-    **settings: object,
+    **settings: Any,
 ) -> Job:
     vae_handle = handle_of(vae)
     schedule = schedule or ScheduleChoice()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from comfy_api.latest import io
 
@@ -18,7 +19,7 @@ from .sockets import CATEGORY, ScheduleType, UpscalerType, setting
 class ScheduleChoice:
     """What Schedule hands to a Sampler."""
 
-    settings: Mapping[str, object] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
     upscaler: Component | None = None
 
 
@@ -46,7 +47,7 @@ class H3KilnSchedule(Node):
         )
 
     @classmethod
-    def execute(cls, upscaler: Component | None = None, **settings: object) -> io.NodeOutput:
+    def execute(cls, upscaler: Component | None = None, **settings: Any) -> io.NodeOutput:
         checked = Request(**settings)  # so that a mistake is shown on this node
         return io.NodeOutput(ScheduleChoice(checked.given, upscaler))
 
