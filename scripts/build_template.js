@@ -19,7 +19,6 @@ async ({ nodes, columns }) => {
   const TYPED_PROMPT_HEIGHT = 250;
   // Room under a node for its note or preview, and for its greater height in Nodes 2.0.
   const ROOM = {
-    CreateList: 0,
     H3KilnEncode: 90,
     H3KilnEncoderLoader: 190,
     H3KilnLoadFromFolder: 160,

@@ -6,7 +6,6 @@ import { allPlaces } from "./frontend.js";
 
 const LEVELS = ["error", "warning", "info"];
 const GAP = 4;
-const WIRE_MARGIN = 30; // a wire that passes has its bends this near the node's sides
 const LEAST_HEIGHT = 10; // enough to point at, which opens the card
 const MOST_HEIGHT = 320;
 const TABLE_WIDTH = 600;
@@ -68,7 +67,7 @@ function fill(card, notes) {
   card.prepend(row);
 }
 
-// The height that is free from `top` down to the next node, or to a wire that is led past.
+// The height that is free from `top` down to the next node, or to a wire that is led past between two reroutes.
 function roomBelow(node, left, top, width) {
   let room = MOST_HEIGHT;
   for (const other of node.graph.nodes) {
@@ -76,8 +75,8 @@ function roomBelow(node, left, top, width) {
     const inTheWay = other !== node && x < left + width && left < x + otherWidth && top < y + otherHeight;
     if (inTheWay) room = Math.min(room, y - top - GAP);
   }
-  for (const { pos } of node.graph.reroutes.values()) {
-    const inTheWay = left - WIRE_MARGIN < pos[0] && pos[0] < left + width + WIRE_MARGIN && top < pos[1];
+  for (const { pos, parent } of node.graph.reroutes.values()) {
+    const inTheWay = parent && parent.pos[0] < left + width && left < pos[0] && top < pos[1];
     if (inTheWay) room = Math.min(room, pos[1] - top - 3 * GAP);
   }
   return Math.max(room, LEAST_HEIGHT);

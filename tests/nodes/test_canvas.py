@@ -160,6 +160,7 @@ def test_a_template_opens_whole_tidy_and_readable(page, name):
     load(page, read(name))
     if name != "miniature_demo":
         expect(card(page, "H3KilnEncoderLoader")).to_contain_text("Not on this machine")
+        assert card(page, "H3KilnEncoderLoader").evaluate("(box) => box.clientHeight") > 160  # down to the command
     assert overlaps(page) == []
     assert wires_behind_nodes(page) == []
     assert [title for title, x, y, width, height in boxes(page) if x + width > 1440 or y + height > 900] == []

@@ -159,10 +159,10 @@ def click_empty_canvas(page):
     page.mouse.click(900, 885)
 
 
-def choose_from_menu(page, *labels):
+def choose_from_menu(page, menu, entry):
     page.locator("[data-testid=comfy-menu-button], .comfy-menu-button-wrapper").first.click()
-    for label in labels:
-        page.get_by_role("menuitem", name=label).first.click()
+    page.get_by_role("menuitem", name=menu).first.hover()  # a click would close it again in the pinned frontend
+    page.get_by_role("menuitem", name=entry).first.click()
 
 
 def contrast(locator):
