@@ -1,4 +1,4 @@
-// Takes the blurred preview off a Sampler when its job ends. The frontend would leave it there, beside the real picture.
+// Takes the blurred preview off a Sampler when its job ends. The frontend would leave it beside the real picture.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { allPlaces, redraw, store } from "./frontend.js";

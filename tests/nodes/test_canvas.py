@@ -63,6 +63,8 @@ class TextGenerateV2(TextGenerate):
 NODE_CLASS_MAPPINGS = {"TextGenerateV2": TextGenerateV2}
 """
 ENCODE, SAMPLER = "5", "6"  # in the demo
+TRACKER = "app.extensionManager.workflow.activeWorkflow.changeTracker"
+UNDO_QUEUE = f"{TRACKER}.undoQueue"
 
 
 @pytest.fixture(scope="module")
@@ -456,9 +458,15 @@ def test_the_renumbering_warning_counts_pictures_and_goes_with_an_undo(page):
         page.keyboard.down("Shift")
         click_title(page, references[0])
         page.keyboard.up("Shift")
+        steps = page.evaluate(f"{UNDO_QUEUE}.length")
         page.keyboard.press("Delete")
         expect(card(page, ENCODE)).to_contain_text(warning)
-        page.keyboard.press("Control+z")
+        click_empty_canvas(page)  # which has the frontend record what is still unrecorded
+        # The frontend moves the links up a frame after the deletion, and may count that as a step of its own.
+        for _ in range(page.evaluate(f"{UNDO_QUEUE}.length") - steps):
+            left = page.evaluate(f"{UNDO_QUEUE}.length")
+            page.keyboard.press("Control+z")
+            page.wait_for_function(f"{UNDO_QUEUE}.length < {left} && !{TRACKER}._restoringState")
         page.wait_for_function(f"!!app.graph.getNodeById({batch})")
         drawn(page)
         expect(page.get_by_text("Check the prompt")).to_have_count(0)

@@ -156,7 +156,7 @@ def click_title(page, node, **options):
 
 
 def click_empty_canvas(page):
-    page.mouse.click(900, 885)
+    page.mouse.click(900, 890)
 
 
 def choose_from_menu(page, menu, entry):
