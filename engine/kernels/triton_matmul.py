@@ -30,7 +30,10 @@ def _product(x, w, rows, columns, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.
     right = w + columns[None, :] * K + depth[:, None]
     total = tl.zeros((BM, BN), tl.int32 if w.dtype.element_ty == tl.int8 else tl.float32)
     for _ in range(0, K, BK):
-        total = tl.dot(tl.load(left).to(w.dtype.element_ty), tl.load(right), total, out_dtype=total.dtype)
+        values = tl.load(left)
+        if x.dtype.element_ty != w.dtype.element_ty:  # a LoRA reads 8-bit codes, which bf16 holds exactly
+            values = values.to(tl.float32).to(w.dtype.element_ty)
+        total = tl.dot(values, tl.load(right), total, out_dtype=total.dtype)
         left += BK
         right += BK
     return total.to(tl.float32)
