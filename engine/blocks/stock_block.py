@@ -43,13 +43,12 @@ class StockBlocks:
         """`attend` replaces this block's attention, and is given every row."""
         module = self._module(MiniMaxH3ImageTransformerBlock, block, time_embed_dim=1)
         module.adaln_proj = Call(lambda _: modulation.unbind(1))
+        emphasis = self.layout.emphasis
         if attend is not None:
-            weighted = functools.partial(
-                weighted_attention.attend, KernelSet(), self.layout.emphasis, replacement=attend
-            )
-            module.attn.set_processor(_Processor(weighted))
-        elif self.layout.emphasis is not None:
-            module.attn.set_processor(_Processor(functools.partial(_masked_attention, self.layout.emphasis)))
+            weighted = functools.partial(weighted_attention.attend, KernelSet(), emphasis, replacement=attend)
+            _replace_attention(module.attn, weighted)
+        elif emphasis is not None:
+            _replace_attention(module.attn, functools.partial(_masked_attention, emphasis))
         return module(x[None], None, self.layout.kinds, (self.layout.cos, self.layout.sin))[0]
 
     def own_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -75,19 +74,18 @@ class StockBlocks:
         return module.eval()
 
 
-class _Processor:
-    """A diffusers attention processor with `attend` in place of the attention itself."""
+def _replace_attention(layer: MiniMaxH3ImageAttention, attend: Attend) -> None:
+    """Gives the layer a processor like diffusers' own, with `attend` in place of the attention itself."""
 
-    def __init__(self, attend: Attend) -> None:
-        self.attend = attend
-
-    def __call__(self, layer: MiniMaxH3ImageAttention, x: Tensor, rotary: tuple[Tensor, Tensor], mask: None) -> Tensor:
+    def process(layer: MiniMaxH3ImageAttention, x: Tensor, rotary: tuple[Tensor, Tensor], mask: None) -> Tensor:
         heads = (layer.heads, layer.head_dim)
         q = _apply_rotary_emb(layer.norm_q(layer.to_q(x).unflatten(-1, heads)), *rotary)
         k = _apply_rotary_emb(layer.norm_k(layer.to_k(x).unflatten(-1, heads)), *rotary)
         v = layer.to_v(x).unflatten(-1, heads)
-        attended = self.attend(q[0], k[0], v[0]).to(x.dtype)
+        attended = attend(q[0], k[0], v[0]).to(x.dtype)
         return layer.to_out[0](attended.flatten(1)[None])
+
+    layer.set_processor(process)
 
 
 def _masked_attention(emphasis: Emphasis, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

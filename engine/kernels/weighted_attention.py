@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..chunks import row_slices, tile_elements, tiles
+from ..chunks import row_slices, tile_elements
 from ..emphasis import Emphasis
 from . import attention
 from .kernel_set import KernelSet
@@ -19,6 +19,7 @@ Tensor = torch.Tensor
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # from q, k and v to the result, each [rows, heads, dim]
 aten = torch.ops.aten
 TAKES_A_BIAS = ("int8", "sol")  # lossy kinds whose own kernel adds one to each key
+TILES_AT_ONCE = 4  # the merge has one temporary in bf16, where a pointwise operation has four in fp32
 BIAS_MULTIPLE = 16  # the efficient kernel reads its bias in aligned vectors
 
 
@@ -47,9 +48,11 @@ def attend(
 
     again = emphasis.bias.expm1().log()
     largest = again.max()  # kept out of the kernel, which would round it to bf16
+    bias = again - largest
     backend = "native" if q.device.type == "cpu" else kernels.sdpa  # over so few keys, widening would not pay
-    for rows in tiles(q):
-        boosted = _with_log_sum(backend, q[rows], keys, values, again - largest)
+    step = max(1, TILES_AT_ONCE * tile_elements(q.device.type) // q.shape[1:].numel())
+    for rows in row_slices(0, len(q), step):
+        boosted = _with_log_sum(backend, q[rows], keys, values, bias)
         share = torch.sigmoid(boosted.log_sum + largest - log_sum[rows])
         result[rows].lerp_(boosted.result, share[..., None].to(result.dtype))
     return result
@@ -73,7 +76,8 @@ def _with_log_sum(backend: str, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | 
         heads = row_slices(0, q.shape[1], 1)
         pieces = ((head, _widened(q[:, head], k[:, head], v[:, head], bias)) for head in heads)
     else:
-        pieces = ((heads, _fused(backend, *parts, bias)) for heads, *parts in attention.head_groups(q, k, v))
+        groups = attention.head_groups(q, k, v)
+        pieces = ((heads, _fused(backend, q, k, v, bias)) for heads, q, k, v in groups)
     whole = None
     for some_heads, piece in pieces:
         if piece.result.shape == q.shape:

@@ -1,6 +1,7 @@
 """The second set of weights that `nvfp4_steps` runs on: each block's qkv, out and up in nvfp4."""
 
 import math
+from typing import cast
 
 import torch
 
@@ -26,7 +27,7 @@ def nvfp4_weights(handle: TransformerHandle) -> Component:
 
 def _unit(stored: Unit, config: TransformerConfig) -> Unit:
     def prepare(device: torch.device, tick: Tick) -> Tensors:
-        block = stored.assemble(stored.read(device, tick))
+        block = cast(Block, stored.assemble(stored.read(device, tick)))
         tensors = {}
         for name in MATRICES:
             tick()

@@ -7,7 +7,6 @@ import pytest
 import torch
 from kernel_tools import CPU, TINY, Scene
 
-from h3_kiln.engine import chunks
 from h3_kiln.engine.blocks import fast_block
 from h3_kiln.engine.blocks.fast_block import FastBlocks
 from h3_kiln.engine.blocks.stock_block import StockBlocks
@@ -58,7 +57,7 @@ def error_of_the_change(kernels, weights, claimed=None, replacement=None, parts=
 @pytest.mark.parametrize("sdpa", ["native", "sliced", "widened"])
 @pytest.mark.parametrize("weights", WEIGHTS.values(), ids=WEIGHTS)
 def test_each_backend_follows_the_rule(sdpa, weights, monkeypatch):
-    monkeypatch.setattr(chunks, "tile_elements", lambda device: 32 * 4 * 64)
+    monkeypatch.setattr(weighted_attention, "tile_elements", lambda device: 8 * 4 * 64)
     assert error_of_the_change(KernelSet(sdpa=sdpa), weights) < 0.03
     assert error_of_the_change(KernelSet(sdpa=sdpa), weights, claimed=[1, *weights]) > 0.5
 

@@ -170,6 +170,7 @@ def test_comfy_orgs_encoders_run_on_their_own_matmuls(apart, folder, kind, decod
 def test_the_cards_graph_through_comfyuis_queue(folder, tmp_path):
     server = Comfy(
         tmp_path,
+        args=["--preview-method", "auto"],
         env={"H3_KILN_CACHE_GB": "0", "H3_KILN_CACHE_DIR": str(tmp_path)},
         extra_nodes={"gpu.py": ON_A_FAKE_GPU},
     )

@@ -160,7 +160,8 @@ class Gpu:
         if any(not gone.stream.is_after(use) and stream not in gone.recorded for stream, use in gone.reads.items()):
             self.faults.append(f"{self.stage}: memory was freed while another stream could still be using it")
 
-    def launch(self, name, reads, writes, work=NO_WORK, stream=None):
+    def launch(self, name, reads, writes, work=NO_WORK, stream=None, traffic=None):
+        """`traffic` is in bytes, for an operation that touches less than the whole of its tensors."""
         if fusion := self._fusion:
             fusion.reads += [tensor for tensor in reads if self.allocation(tensor) not in fusion.own]
             fusion.writes += [tensor for tensor in writes if self.allocation(tensor) not in fusion.own]
@@ -178,6 +179,7 @@ class Gpu:
                 allocation.reads[stream] = launch
                 allocation.written = launch if group is writes else allocation.written
                 nbytes += min(touched_together(tensors), allocation.nbytes)
+        nbytes = traffic or nbytes
         seconds = costs.seconds(work, nbytes)
         self.clock += seconds
         tally = self.tally if threading.get_ident() == self.computing_thread else self.tallies[OTHER_THREADS]
@@ -292,7 +294,9 @@ class Gpu:
         reads = [tensor for tensor in reads if tensor is not kwargs.get("out")]
         if name in ("index", "index_select", "embedding"):  # they read only what they return
             reads = new
-        self.launch(name, reads, new + changed, costs.arithmetic(name, args, outputs[0] if outputs else None), stream)
+        traffic = 2 * touched(inputs[-1]) if name == "index_put_" and inputs[-1].ndim == inputs[0].ndim > 1 else None
+        work = costs.arithmetic(name, args, outputs[0] if outputs else None)
+        self.launch(name, reads, new + changed, work, stream, traffic)
         if hosts and not _non_blocking(func, args, kwargs):
             self._wait(f"{name} from the CPU", (new + changed)[0])
         return result
