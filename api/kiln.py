@@ -13,6 +13,7 @@ from ..engine.progress import Progress
 from ..errors import KilnError, unwrap
 from ..loaders.comfyui import locate
 from ..pipeline import record as records
+from ..pipeline.number_lists import read_sigmas
 from ..pipeline.pictures.images import Source
 from ..pipeline.pictures.outputs import LabelledImage
 from ..pipeline.request import Request, random_seed
@@ -83,6 +84,9 @@ class Kiln:
         that picture may change. `progress(stage, done, total)` is called as the work goes on, and may raise to cancel.
         """
         given = fields.without_guidance(fields.present(settings))
+        if "sigmas" in given:
+            given["sigmas"] = read_sigmas(given["sigmas"])  # once, since a generator would serve only one prompt
+        fields.check_steps_or_sigmas(given)
         given.setdefault("seed", random_seed())
         given |= {"images": _images(images), "start": start, "mask": mask}
         requests = [Request(prompt=text, **given) for text in _prompts(prompt)]

@@ -10,7 +10,7 @@ from ..engine.pictures.references import to_floats
 from ..errors import KilnError
 from ..loaders.safetensors.header import File
 from ..pipeline.pictures import images
-from ..pipeline.pictures.inputs import read_mask
+from ..pipeline.pictures.inputs import MAX_TILED_PIXELS, read_mask
 from ..pipeline.pictures.painted import Painting
 from ..pipeline.pictures.photo import Photo, Warn
 from .host import folders
@@ -122,11 +122,13 @@ class H3KilnLoadPhoto(Node):
             pixels = torch.from_numpy(photo.srgb())
             mask = Painting(photo, masked, path.name).mask()
         else:
-            photo = images.read(path, path.name, warn)
+            # This node cannot know whether the graph works in tiles, so it has the higher limit.
+            photo = images.read(path, path.name, warn, MAX_TILED_PIXELS)
             pixels = torch.from_numpy(photo.srgb())
             mask = torch.zeros(UNPAINTED.shape, dtype=torch.uint8)
         if mask_file:
-            mask = read_mask(folders.input_file(mask_file), warn)
+            mask = read_mask(folders.input_file(mask_file), warn, MAX_TILED_PIXELS)
+            photo = photo.to_be_filled(mask.numpy())
         return io.NodeOutput(_as_batch(pixels), _as_batch(mask), photo, path.stem, ui=progress.ui())
 
 

@@ -49,7 +49,9 @@ def find_change(before: torch.Tensor, edit: torch.Tensor) -> torch.Tensor:
     new = to_floats(resize(edit, working))
     # Blurred, since the VAE redraws the finest detail everywhere.
     old, new = (torch.from_numpy(ndimage.gaussian_filter(each.numpy(), (BLUR, BLUR, 0))) for each in (old, new))
-    new = correction_for(new, old)(new)
+    corrected = correction_for(new, old)(new)
+    if (corrected - new).abs().amax(-1).mean() <= CLEAR_CHANGE:  # a larger shift of all colours was asked for
+        new = corrected
     difference = np.maximum(_beyond(new.numpy(), old.numpy()), _beyond(old.numpy(), new.numpy()))
     difference = ndimage.gaussian_filter(difference, BLUR)
     noise = min(2 * float(np.median(difference)), LOUDEST_NOISE)

@@ -8,6 +8,7 @@ from ..size import Size
 from .sizes import same_shape
 
 FAINTEST = 3.5 / 255  # editors and compression leave such values where a mask is meant to be empty
+FAINTEST_LEVEL = round(255 * FAINTEST)
 UNPAINTED = Size(64, 64)  # of the blank mask that ComfyUI gives for a picture with none
 
 

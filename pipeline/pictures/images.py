@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, cast
 
 import numpy as np
-from PIL import Image, IptcImagePlugin, PngImagePlugin, TiffImagePlugin
+from PIL import Image, IptcImagePlugin, TiffImagePlugin
+from PIL.ExifTags import Base
 
 from ...engine.pictures.references import STRIP_ROWS
 from ...engine.size import Size
 from ...errors import KilnError, TooLargeError
-from . import vips
+from . import adobe_rgb, png_labels, vips
 from .colour import Colours, Space
-from .metadata import PNG_PROPERTIES, Description, quietly
+from .metadata import Description, credit_texts, quietly
 from .photo import Photo, Warn
 
 if TYPE_CHECKING:
@@ -34,7 +35,9 @@ PNG_SIGNATURE = b"\x89PNG"
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PILLOW_FORMATS = ("JPEG", "WEBP", "AVIF", "HEIF", "BMP", "GIF")
 HEAD_BYTES = 2**16
-VIPS_DEFAULT_RESOLUTION = 2.834  # pixels to the millimetre, of a PNG that states none
+# By a TIFF's PhotometricInterpretation and Compression. libvips misreads YCbCr and 8-bit Lab, and lacks Zstandard.
+YCBCR, LAB, ZSTANDARD = 6, 8, 50000
+UNSPECIFIED_CHANNEL = 0  # in ExtraSamples, as Photoshop marks a saved selection
 _SPACES: dict[str, Space] = {"b-w": "L", "grey16": "L", "srgb": "RGB", "rgb16": "RGB", "cmyk": "CMYK"}
 _ANIMATED = "{} has several frames or pages, as an animated picture has, and only the first is used."
 _BAD_PROFILE = "The colour profile of {} is damaged or cannot be used, so its colours are read as sRGB."
@@ -73,6 +76,8 @@ def read(source: Source, name: str, warn: Warn, limit: int = MAX_PIXELS) -> Phot
         )
         metadata = stored.description.kept(name, warn)
     colours = stored.colours
+    if colours.space == "RGB" and colours.profile is None and metadata.in_adobe_rgb:
+        colours = Colours("RGB", adobe_rgb.profile())
     if not colours.readable:
         warn(_BAD_PROFILE.format(name))
         colours = Colours(colours.space)
@@ -122,14 +127,33 @@ def _header(source: bytes | str | os.PathLike[str], file: IO[bytes]) -> "Image.I
     if signature != PNG_SIGNATURE and signature not in TIFF_SIGNATURES:
         with quietly():
             return Image.open(file, formats=_pillow_formats())
+    if signature in TIFF_SIGNATURES and _needs_pillow(file):
+        file.seek(0)
+        return TiffImagePlugin.TiffImageFile(file)
+    file.seek(0)
     library = vips.library()
     # By a source, because libvips would read the brackets of a name such as "a[1].png" as options.
     if isinstance(source, bytes):
         data = library.Source.new_from_memory(source)
     else:
         data = library.Source.new_from_file(os.fspath(source))
-    load = library.Image.pngload_source if signature == PNG_SIGNATURE else library.Image.tiffload_source
-    return load(data, access="sequential", fail_on="error")
+    if signature == PNG_SIGNATURE:
+        return library.Image.pngload_source(data, access="sequential", fail_on="error")
+    # libvips' own limit of 50 MB would refuse Photoshop's layers. The pixels are counted before they are decoded.
+    return library.Image.tiffload_source(data, access="sequential", fail_on="error", unlimited=True)
+
+
+def _needs_pillow(tiff: IO[bytes]) -> bool:
+    colours = _first_value(tiff, Base.PhotometricInterpretation)
+    unusual = colours in (YCBCR, LAB) or _first_value(tiff, Base.Compression) == ZSTANDARD
+    return unusual and _first_value(tiff, Base.BitsPerSample) == 8
+
+
+def _first_value(tiff: IO[bytes], tag: int) -> object:
+    """None if the tag is not there. Damaged tags are reported when the credits are read."""
+    with contextlib.suppress(Exception), quietly():  # Pillow's reader raises many kinds
+        return np.ravel(tiff_tags(tiff)[tag])[0]
+    return None
 
 
 @functools.cache
@@ -167,9 +191,11 @@ def _from_pillow(image: Image.Image, name: str, warn: Warn) -> _Stored:
         dpi=info.get("dpi"),
         xmp=info.get("xmp"),
         iptc=lambda: IptcImagePlugin.getiptcinfo(image),  # type: ignore[arg-type]
-        texts=lambda: _credit_texts(image),
+        texts=lambda: credit_texts(image),
     )
     profile = info.get("icc_profile") or None
+    if image.mode == "LAB":  # Pillow converts it to sRGB
+        profile = None
     if image.mode.split(";")[0] == "I":
         return _Stored(_deep_grey(image), Colours("L", profile), description)
     spaces: dict[str, Space] = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}
@@ -201,7 +227,9 @@ def _from_vips(image: "pyvips.Image", file: IO[bytes], name: str, warn: Warn) ->
         warn(_ANIMATED.format(name))
     if is_png and b"iCCP" in head and not profile:
         warn(_BAD_PROFILE.format(name))
-    description = _png_description(image, file) if is_png else _tiff_description(image, file)
+    if is_png and not profile and png_labels.states_other_colours(file):
+        warn(f"{name} names a gamma or colour space without a profile, and is read as sRGB. Embed a profile in it.")
+    description = png_labels.description(image, file) if is_png else _tiff_description(image, file)
 
     if image.interpretation in ("lab", "labq", "labs"):
         image = image.colourspace("rgb16")
@@ -209,37 +237,15 @@ def _from_vips(image: "pyvips.Image", file: IO[bytes], name: str, warn: Warn) ->
     if image.format not in ("uchar", "ushort"):
         raise _unknown_range(name)
     colours = Colours(_SPACES.get(image.interpretation, "RGB" if image.bands >= 3 else "L"), profile)
+    if not is_png and _first_value(file, Base.ExtraSamples) == UNSPECIFIED_CHANNEL:
+        warn(f"{name} has extra channels, such as saved selections. The result will not have them.")
+        image = image.extract_band(0, n=colours.channels)
     if image.bands > colours.channels + 1:
         warn(
             f"{name} has several extra channels. The first is taken as alpha, and the result will not have the others."
         )
         image = image.extract_band(0, n=colours.channels + 1)
     return _Stored(vips.array(image), colours, description)
-
-
-def _png_description(image: "pyvips.Image", file: IO[bytes]) -> Description:
-    fields = image.get_fields()
-
-    def exif() -> Image.Exif:
-        tags = Image.Exif()
-        if "exif-data" in fields:
-            tags.load(image.get("exif-data"))
-        return tags
-
-    def texts() -> dict[str, object]:
-        """By Pillow, since libvips loses the © of a text in Latin-1."""
-        if not any(field.startswith("png-comment-") and field.endswith(tuple(PNG_PROPERTIES)) for field in fields):
-            return {}
-        file.seek(0)
-        return _credit_texts(PngImagePlugin.PngImageFile(file))
-
-    stated = image.xres != VIPS_DEFAULT_RESOLUTION
-    dpi = (image.xres * vips.MILLIMETRES_IN_AN_INCH, image.yres * vips.MILLIMETRES_IN_AN_INCH) if stated else None
-    return Description(exif, dpi, image.get("xmp-data") if "xmp-data" in fields else None, texts=texts)
-
-
-def _credit_texts(image: Image.Image) -> dict[str, object]:
-    return {key: image.info[key] for key in PNG_PROPERTIES if key in image.info}
 
 
 def tiff_tags(file: IO[bytes]) -> Image.Exif:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...engine.pictures.masks import FAINTEST
+from ...engine.pictures.masks import FAINTEST_LEVEL
 from ...engine.pictures.sizes import MEGAPIXEL, same_shape
 from ...engine.size import Size
 from ...errors import KilnError, TooLargeError
@@ -14,12 +14,12 @@ from ..canvases import MAX_TILED_MEGAPIXELS
 from ..request import MASK, START, Request
 from . import images
 from .colour import eight_bits
-from .photo import Photo, Warn
+from .photo import HIDDEN, Photo, Warn
 
 MAX_TOTAL_PIXELS = 300_000_000  # of a request's pictures, its mask aside
+MAX_TILED_PIXELS = MAX_TILED_MEGAPIXELS * MEGAPIXEL
 FIRST = "Picture 1"
 MASK_CONTROLS = ("margin", "grow", "feather", "match_colour")
-FAINTEST_LEVEL = round(255 * FAINTEST)
 GREY_LEVELS = 64  # a mask whose channels are further apart than this is in colour
 
 
@@ -53,7 +53,7 @@ def followed_name(request: Request) -> str:
 def read_inputs(request: Request, warn: Warn) -> Inputs:
     """Every size is checked before any picture is decoded."""
     sources = {name: images.held(source) for name, source in request.sources.items()}
-    limit = MAX_TILED_MEGAPIXELS * MEGAPIXEL if request.tile_size else images.MAX_PIXELS
+    limit = MAX_TILED_PIXELS if request.tile_size else images.MAX_PIXELS
     counts = {name: images.count_pixels(source, name, limit) for name, source in sources.items()}
     total = sum(count for name, count in counts.items() if name != MASK)
     if total > MAX_TOTAL_PIXELS:
@@ -81,6 +81,10 @@ def read_inputs(request: Request, warn: Warn) -> Inputs:
     if mask is not None and Size.of(mask) != photo.size:
         name = followed.replace("The", "the")
         raise KilnError(f"The mask is {Size.of(mask)} and {name} is {photo.size}. Make them equal.")
+    if mask is not None:
+        photo = photo.to_be_filled(mask.numpy())
+        if photo.hides(mask.numpy()):
+            warn(f"{HIDDEN} A mask that covers all of the transparency fills it.")
     size = _retouched_size(request, photo.size, warn)
     resized = size != photo.size
     if resized and mask is not None:

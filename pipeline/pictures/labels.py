@@ -18,8 +18,8 @@ from .metadata import Metadata
 from .photo import Photo
 
 # ComfyUI keeps a WebP's texts as "key:text" in these EXIF tags, and reads them from any. Where the camera's own data
-# is in one, the next is used, and then private tags.
-TEXT_TAGS = (Base.Model, Base.Make, Base.ImageDescription, *range(65000, 65500))
+# is in one, private tags are used. ImageDescription would show as the photo's caption.
+TEXT_TAGS = (Base.Model, Base.Make, *range(65000, 65500))
 JPEG_SEGMENT = 65_500  # bytes, for its EXIF and for its XMP
 PNG_KEY_BYTES = 79
 PROMPT_LEFT_OUT = "(too long for a JPEG to hold)"  # in its place in the record

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Rational
 
-from PIL import Image
+from PIL import Image, TiffTags
 from PIL.ExifTags import IFD, Base
 
 from . import xmp
@@ -39,7 +39,11 @@ EXIF_PROPERTIES = {
     Base.DateTimeOriginal: "exif:DateTimeOriginal",
 }
 IPTC_PROPERTIES = {
+    (2, 5): "dc:title",
+    (2, 25): "dc:subject",
+    (2, 40): "photoshop:Instructions",
     (2, 80): "dc:creator",
+    (2, 105): "photoshop:Headline",
     (2, 110): "photoshop:Credit",
     (2, 115): "photoshop:Source",
     (2, 116): "dc:rights",
@@ -49,6 +53,16 @@ PNG_PROPERTIES = {"Author": "dc:creator", "Copyright": "dc:rights", "Description
 UNITS_IN_AN_INCH = {2: 1, 3: 2.54}  # by EXIF's ResolutionUnit
 _GRAPH_TEXT = re.compile(r"[\w.-]+:[{\[]")  # how ComfyUI and this pack keep a graph or a record in a tag
 _WARNING_FILTERS = threading.RLock()  # they are the process's, and two threads would restore each other's
+INTEROP_INDEX, ADOBE_RGB = 1, "R03"
+# Pillow guesses a tag's type from its value unless it knows the tag, and would write these wrongly.
+_CAMERA_TAG_TYPES = {
+    TiffTags.ASCII: (Base.LensMake, Base.LensModel, Base.CameraOwnerName),
+    TiffTags.UNDEFINED: (Base.UserComment, Base.FileSource, Base.SceneType, Base.ComponentsConfiguration),
+    TiffTags.SIGNED_RATIONAL: (Base.ShutterSpeedValue, Base.BrightnessValue, Base.ExposureBiasValue),
+}
+for _type, _tags in _CAMERA_TAG_TYPES.items():
+    for _tag in _tags:
+        TiffTags.TAGS_V2_GROUPS[IFD.Exif].setdefault(_tag, TiffTags.TagInfo(_tag, _tag.name, _type, 1))
 
 
 @contextlib.contextmanager
@@ -67,6 +81,10 @@ class Metadata:
     interop: Tags = field(default_factory=dict)  # where a camera's JPEG says that it is in Adobe RGB
     xmp: bytes | None = None  # the kept part
     credits: Mapping[str, str] = field(default_factory=dict)  # from IPTC or a PNG's texts, by XMP property
+
+    @property
+    def in_adobe_rgb(self) -> bool:
+        return self.interop.get(INTEROP_INDEX) == ADOBE_RGB
 
     def exif(self, own_colours: bool) -> Image.Exif:
         """`own_colours` says that the picture has no profile, so that the tags about its colours still count."""
@@ -143,6 +161,11 @@ class Description:
             xmp=kept_xmp,
             credits=credits,
         )
+
+
+def credit_texts(image: Image.Image) -> dict[str, object]:
+    """A PNG's texts that name its author, rights or subject."""
+    return {key: image.info[key] for key in PNG_PROPERTIES if key in image.info}
 
 
 def _dpi_of(tags: Tags) -> tuple[float, float] | None:

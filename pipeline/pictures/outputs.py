@@ -199,6 +199,9 @@ class LabelledImage(Image.Image):
             image.info["icc_profile"] = photo.colours.profile
         if image._labels.metadata.dpi:
             image.info["dpi"] = image._labels.metadata.dpi
+        if photo.metadata:  # where the next edit of this image finds the credits
+            image.info["exif"] = image._labels.exif().tobytes()
+            image.info["xmp"] = image._labels.xmp()
         return image
 
     def __getstate__(self) -> list[Any]:
@@ -221,8 +224,7 @@ class LabelledImage(Image.Image):
             if "compress_level" in params or params.get("optimize"):
                 options.pop("compress_type", None)
             if kind == "tiff" and params.get("compression"):
-                options["tiffinfo"].pop(
-                    IFD.Exif, None
-                )  # libtiff, which compresses, cannot write it. The XMP has its gist
+                # libtiff, which compresses, cannot write it. The XMP has its gist.
+                options["tiffinfo"].pop(IFD.Exif, None)
             params = options | params
         Image.Image.save(image, fp, format, **params)

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from ...engine.pictures.cutouts import Box
+from ...engine.pictures.masks import FAINTEST_LEVEL
 from ...engine.pictures.sizes import MULTIPLE, same_shape
 from ...engine.size import Size
 from . import colour
@@ -24,6 +25,7 @@ FADE_LEVELS = 48
 # An edit of a grey picture is in colour if this share of the changed pixels has channels this many levels apart.
 COLOURED_SHARE = 0.01
 COLOURED_LEVELS = 24
+HIDDEN = "Most of the edit lies where the photo is transparent, and stays hidden there."
 
 
 class Patch(NamedTuple):
@@ -79,6 +81,19 @@ class Photo:
     def without_alpha(self) -> "Photo":
         return dataclasses.replace(self, pixels=self.pixels[..., : self.colours.channels])
 
+    def to_be_filled(self, mask: np.ndarray) -> "Photo":
+        """Opaque if the mask, [height, width], covers all of its transparency: an erased area or an empty border."""
+        if self.alpha is None or not self.transparent or mask.shape != self.alpha.shape:
+            return self
+        erased = colour.eight_bits(self.alpha) <= 255 - FAINTEST_LEVEL
+        return self.without_alpha() if mask[erased].all() else self
+
+    def hides(self, changed: np.ndarray) -> bool:
+        """Whether most of the pixels that change, where `changed` is not 0, are fully transparent."""
+        if self.alpha is None:
+            return False
+        return 2 * np.count_nonzero(changed[self.alpha == 0]) > np.count_nonzero(changed)
+
     def in_eight_bits(self) -> "Photo":
         return dataclasses.replace(self, pixels=colour.eight_bits(self.pixels))
 
@@ -123,6 +138,8 @@ class Photo:
             warn(obstacle)
         result = base.retouched(patches)
         if picture.alpha is None:
+            if base is self and self.transparent and self.hides((patches[0].srgb != self.srgb()).any(axis=2)):
+                warn(f"{HIDDEN} To see it, save without photo.")
             return result
         alpha = colour.at_depth(picture.alpha, result.pixels.dtype)
         return dataclasses.replace(result, pixels=np.dstack([result.without_alpha().pixels, alpha]))

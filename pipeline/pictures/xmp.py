@@ -36,7 +36,14 @@ DROPPED = {
 }
 SOURCE_TYPES = "http://cv.iptc.org/newscodes/digitalsourcetype/"
 TEXTS = "h3kiln:Texts"  # a TIFF has no other place for the record and the graph
-_LISTS = {"dc:creator": "Seq", "exif:ISOSpeedRatings": "Seq", "dc:rights": "Alt", "dc:description": "Alt"}
+_LISTS = {
+    "dc:creator": "Seq",
+    "exif:ISOSpeedRatings": "Seq",
+    "dc:subject": "Bag",
+    "dc:rights": "Alt",
+    "dc:description": "Alt",
+    "dc:title": "Alt",
+}
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 _WRAPPER = '<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>{}<?xpacket end="w"?>'
 DAMAGE = (ElementTree.ParseError, ValueError, LookupError, RecursionError)  # what reading a bad packet raises
@@ -93,10 +100,15 @@ def packet(kept: bytes | None, properties: Mapping[str, str], composite: bool) -
 
 def _add(description: Element, name: str, value: str) -> None:
     element = SubElement(description, _tag(name))
-    if kind := _LISTS.get(name):
-        language = {_LANGUAGE: "x-default"} if kind == "Alt" else {}
-        element = SubElement(SubElement(element, _tag(f"rdf:{kind}")), _tag("rdf:li"), language)
-    element.text = "".join(letter for letter in value if letter >= " " or letter in "\n\t")  # XML holds no others
+    text = "".join(letter for letter in value if letter >= " " or letter in "\n\t")  # XML holds no others
+    kind = _LISTS.get(name)
+    if kind is None:
+        element.text = text
+        return
+    items = SubElement(element, _tag(f"rdf:{kind}"))
+    language = {_LANGUAGE: "x-default"} if kind == "Alt" else {}
+    for item in text.split("; ") if kind == "Bag" else [text]:
+        SubElement(items, _tag("rdf:li"), language).text = item
 
 
 def find(packet: bytes, name: str) -> str | None:

@@ -230,6 +230,13 @@ def test_ten_edits_in_a_row_leave_the_rest_bit_for_bit(name):
     assert torch.equal(picture[:220], original[:220]) and torch.equal(picture[:, :170], original[:, :170])
 
 
+@pytest.mark.parametrize("change", [lambda pixels: 0.6 * pixels, lambda pixels: pixels + torch.tensor([40, 10, -40])])
+def test_a_strong_change_of_all_colours_is_not_taken_for_drift(change):
+    picture = torch.from_numpy(data.rocket())
+    edit = change(picture.float()).clamp(0, 255).byte()
+    assert keep_unchanged(picture.clone(), edit, 0, Seam()).float().mean() > 250
+
+
 def test_no_change_and_a_change_of_everything_are_both_found():
     original = torch.from_numpy(data.coffee())
     picture = original.clone()

@@ -11,11 +11,12 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from api_tools import noise, opened, saved
 from photos import CMYK, COPYRIGHT, P3, XMP, camera_exif, deep_pixels, deep_tiff, values_of, white_on_black
 from PIL import Image, ImageCms
 from PIL.ExifTags import IFD, Base
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import PngInfo, putchunk
 from skimage import data
 
 from h3_kiln.api import runner
@@ -24,6 +25,7 @@ from h3_kiln.engine.pictures.cutouts import Box
 from h3_kiln.engine.progress import Progress
 from h3_kiln.errors import KilnError
 from h3_kiln.pipeline.pictures import images, outputs
+from h3_kiln.pipeline.pictures.inputs import read_inputs
 from h3_kiln.pipeline.pictures.painted import Painting
 from h3_kiln.pipeline.pictures.photo import Patch, Photo
 from h3_kiln.pipeline.request import Request
@@ -264,13 +266,55 @@ def test_each_layout_of_a_tiff_gives_the_same_photo(layout):
     assert np.array_equal(photo.pixels, pixels) and photo.metadata.properties()["dc:rights"] == COPYRIGHT
 
 
-def test_a_cameras_jpeg_in_adobe_rgb_without_a_profile_still_says_so():
+def test_a_cameras_jpeg_in_adobe_rgb_without_a_profile_is_read_as_that():
     exif = camera_exif()
     exif[IFD.Exif] |= {Base.ColorSpace: 0xFFFF, IFD.Interop: {1: "R03"}}
-    photo = read(saved(noise(), "jpeg", exif=exif))
-    for format in outputs.FORMATS:
-        result = Image.open(io.BytesIO(outputs.write(painted(photo, 0), format)))
-        assert not result.info.get("icc_profile") and result.getexif().get_ifd(IFD.Interop)[1] == "R03"
+    photo = read(saved(Image.new("RGB", (64, 64), (100, 150, 80)), "jpeg", exif=exif, quality=100))
+    # By the two spaces' published matrices and curves.
+    assert np.abs(photo.srgb()[0, 0] - np.array([66, 151, 75])).max() <= 3
+    result = Image.open(io.BytesIO(outputs.write(painted(photo, 0))))
+    assert "Adobe RGB" in ImageCms.getProfileDescription(io.BytesIO(result.info["icc_profile"]))
+
+
+def test_an_erased_area_is_filled_and_another_mask_leaves_the_alpha():
+    photo = noise().convert("RGBA")
+    photo.paste((0, 0, 0, 0), (8, 8, 24, 24))
+    file, warnings = saved(photo), []
+    assert read_inputs(Request(prompt="a", images=(file,), mask=file), pytest.fail).photo.alpha is None
+    inside = Request(prompt="a", images=(file,), mask=white_on_black(photo.size, (8, 8, 16, 16)))
+    assert read_inputs(inside, warnings.append).photo.transparent and "stays hidden" in warnings[0]
+
+
+def test_a_tiff_with_layers_and_a_saved_selection_is_opaque():
+    pixels, warnings = deep_pixels(), []
+    layers = (37724, 7, 30 * 10**6, bytes(30 * 10**6), True)
+    tifffile.imwrite(file := io.BytesIO(), pixels, photometric="rgb", extrasamples=[0], extratags=[layers])
+    assert np.array_equal(images.read(file.getvalue(), "It", warnings.append).pixels, pixels[..., :3])
+    assert "saved selections" in warnings[0]
+
+
+@pytest.mark.parametrize(("mode", "compression"), [("LAB", None), ("YCbCr", None), ("RGB", "zstd")])
+def test_tiffs_that_libvips_misreads(mode, compression):
+    cat = Image.fromarray(data.chelsea())
+    file = saved(cat.convert(mode), "tiff", compression=compression)
+    assert np.abs(read(file).srgb() - np.array(cat, int)).mean() < 2
+
+
+def test_a_pngs_exif_after_its_pixels_and_its_raw_profile_are_read():
+    """As ImageMagick writes them."""
+    (info := PngInfo()).add_text("Raw profile type xmp", f"\nxmp\n{len(XMP):8}\n{XMP.hex()}\n", zip=True)
+    png, exif = saved(noise(96, 64), pnginfo=info), io.BytesIO()
+    putchunk(exif, b"eXIf", camera_exif(orientation=6).tobytes().removeprefix(b"Exif\0\0"))
+    photo = read(png[:-12] + exif.getvalue() + png[-12:])
+    assert photo.size == (64, 96)
+    assert COPYRIGHT.encode() in outputs.write(photo) and b"North Agency" in outputs.write(photo)
+
+
+def test_credits_outlast_a_second_edit_in_the_class_and_the_record_is_no_caption():
+    first = outputs.LabelledImage.of(read(saved(noise(), "jpeg", exif=camera_exif())), {})
+    result = outputs.write(read(first), "jpeg", texts=TEXTS)
+    assert COPYRIGHT.encode() in result and outputs.texts_of(result)["h3-kiln"] == TEXTS["h3-kiln"]
+    assert Base.ImageDescription not in Image.open(io.BytesIO(result)).getexif()
 
 
 def test_a_list_holds_few_photos_and_keeps_its_order(sharded, monkeypatch):
