@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import KilnError
-from ..loaders.find import Location, fingerprint
+from ..loaders.find import SUBFOLDERS, Location, fingerprint
+from ..loaders.lora.settings import own_config
 from ..pipeline.request import Request
 from .models import Find, Lora, Models
 
 LENGTH = 16  # hexadecimal digits in a record
+MODEL_SUFFIXES = (".safetensors", ".gguf", ".json")
 SAMPLES = 64
 SAMPLE_BYTES = 2**14
 
@@ -31,8 +33,22 @@ def of_models(models: Models, find: Find) -> dict[str, str]:
 
 
 def of_model(location: Location, kind: str) -> str:
-    parts = sorted(_sampled(*file) for file in fingerprint(location, kind) if os.path.isfile(file[0]))
+    stamps = [stamp for stamp in fingerprint(location, kind) if _is_part(Path(stamp.path), location, kind)]
+    parts = sorted(_sampled(*stamp) for stamp in stamps)
     return hashlib.sha256(b"".join(parts)).hexdigest()[:LENGTH]
+
+
+def _is_part(path: Path, location: Location, kind: str) -> bool:
+    """Whether the file goes into a picture. One that merely lies there must not make finished pictures stale."""
+    if path == location.path:
+        return True
+    if kind == "lora":
+        return path == own_config(location.path)
+    if path.name.startswith(".") or path.suffix.lower() not in MODEL_SUFFIXES or not path.is_file():
+        return False
+    # The Hub's repository has the transformer and the VAE a second time, in their original layout.
+    has_own_folder = (location.path / SUBFOLDERS.get(kind, "")).is_dir()
+    return not (has_own_folder and path.parent.name in ("transformer", "vae") and path.parent != location.path)
 
 
 @functools.lru_cache(maxsize=1024)
