@@ -10,20 +10,24 @@ from typing import Any
 from charset_normalizer import from_bytes
 
 from ...errors import KilnError
+from ..fields import FIELDS
 from .lines import Line
 from .tables import find_header, read_table
 
 MAX_BYTES = 64 * 10**6
 STANDARD_INPUT = "-"
 _DOCUMENTS = (b"PK\x03\x04", b"{\\rtf", b"%PDF", b"\xd0\xcf\x11\xe0", b"\x89PNG", b"\xff\xd8\xff", b"\x1f\x8b")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_UNMARKED_ENCODINGS = ["utf_16_le", "utf_16_be"]  # any even count of bytes is some text in these
+_HEAD_CHARACTERS = 200_000
 # With the marks that joined files leave at a line's start, and DOS's end of file.
 _BLANK = " \n\t\f\v\ufeff\u200b\xa0\u3000\x1a"
 _COMMENT = re.compile(r"^[ \t]*+(?:#|//|```).*", re.MULTILINE)  # JSON has no such line of its own
-# An object that is indented below a line with only its opening brace, or else one line.
-_JSON_RECORD = re.compile(r"^\{[ \t]*+$(?:\n++[ \t].*+)*+(?:\n++\}.*+)?|^.++", re.MULTILINE)
+# An object from a line with only its opening brace to the closing one below that, or else one line.
+_JSON_RECORD = re.compile(r"^([ \t]*+)\{[ \t]*+$(?:\n(?!\1[{}]).*+)*+(?:\n\1\}.*+)?|^.++", re.MULTILINE)
 # A prompt may itself start with a bracket or be JSON, so only a list of texts or a field named prompt counts.
 _JSON_START = re.compile(r'\[\s*"|(?:\[\s*)?\{.{0,100000}?"prompts?"\s*:', re.IGNORECASE | re.DOTALL)
+_PROMPT_FIELD = re.compile(r'^[ \t\[]*+(?:\{.{0,1000}?)?"prompts?"\s*+:', re.IGNORECASE | re.MULTILINE)
 
 Reader = Callable[[str, str], Iterator[Line]]  # of the text and the file's name
 Warn = Callable[[str], None]
@@ -35,18 +39,16 @@ def read_prompts(data: bytes, name: str, encoding: str | None, warn: Warn) -> It
         raise KilnError(f"{name} is larger than {MAX_BYTES // 10**6} MB, the limit. Split it.")
     if data.startswith(_DOCUMENTS):
         raise KilnError(f"{name} is a document, workbook or picture. Save it as .csv, as plain .txt, or as .jsonl.")
-    text = _decode(data, name, encoding, warn).lstrip("\ufeff")
-    for line_end in ("\r\r\n", "\r\n", "\r"):
-        text = text.replace(line_end, "\n")
-
+    as_written = _decode(data, name, encoding, warn).lstrip("\ufeff")
+    text = re.sub(r"\r\r\n|\r\n?", "\n", as_written)
     if name == STANDARD_INPUT:
         name = "Standard input"
-        read = _sniff(text)
-    else:
-        read = READERS.get(PurePath(name).suffix.lower(), _read_plain)
-        if read is _read_plain and (_starts_as_json(text) or _starts_as_table(text)):
-            warn(f"Each line of {name} is taken as a prompt. If it is JSON or a table, name it .jsonl or .csv.")
-    lines = read(text, name)
+    read = READERS.get(PurePath(name).suffix.lower())
+    if read is None:
+        read = _sniff(text, name)
+    elif read is _read_plain and _is_plainly_structured(text):
+        raise KilnError(f"{name} is JSON or a table, but each line of a .txt is a prompt. Name it .jsonl or .csv.")
+    lines = read(as_written if read is read_table else text, name)  # a cell keeps its own line ends
     first = next(lines, None)
     if first is None:
         raise KilnError(f"{name} holds no prompts. Write one a line.")
@@ -59,7 +61,8 @@ def _decode(data: bytes, name: str, encoding: str | None, warn: Warn) -> str:
             return data.decode(encoding)
         except (LookupError, UnicodeError) as error:
             raise KilnError(f"{name} cannot be read as {encoding} ({error}). Correct --encoding.") from error
-    match = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    candidates = _ENCODINGS + _UNMARKED_ENCODINGS if b"\0" in data else _ENCODINGS
+    match = from_bytes(data, cp_isolation=candidates, preemptive_behaviour=False).best()
     if match is None:
         raise KilnError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8, or give --encoding, such as gbk.")
     text = str(match)
@@ -70,27 +73,31 @@ def _decode(data: bytes, name: str, encoding: str | None, warn: Warn) -> str:
 
 
 def _starts_as_json(text: str) -> bool:
-    return bool(_JSON_START.match(text.lstrip(_BLANK)))
+    return bool(_JSON_START.match(_COMMENT.sub("", text[:_HEAD_CHARACTERS]).lstrip(_BLANK)))
 
 
-def _starts_as_table(text: str) -> bool:
+def _is_plainly_structured(text: str) -> bool:
+    """Whether nobody would mean its lines as prompts: it has JSON's field named prompt, or a header of settings."""
+    if _PROMPT_FIELD.search(text[:_HEAD_CHARACTERS]):
+        return True
     header = find_header(text)
-    if header is None or not header.fits:
+    if header is None or len(header.columns) < 2:
         return False
-    return header.titles == 0 or (header.titles == 1 and text.startswith("sep="))  # as Excel reads it
+    return header.separator == "\t" or set(header.columns) <= set(FIELDS)
 
 
-def _sniff(text: str) -> Reader:
-    """Standard input has no suffix, so its first line decides."""
+def _sniff(text: str, name: str) -> Reader:
+    """For standard input, and for any other source with no suffix that says what it is. The first line decides."""
     if _starts_as_json(text):
         return _read_json
-    if _starts_as_table(text):
-        return read_table
     header = find_header(text)
-    if header and header.fits and len(header.columns) > 1:
+    # Excel reads a first line such as sep=; as the separator.
+    if header and header.fits and header.titles == int(text.startswith("sep=")):
+        return read_table
+    if _is_plainly_structured(text) or (header and header.fits and len(header.columns) > 1):
         raise KilnError(
-            f"Line {header.row} of standard input may be a prompt or a table's header. Give a file that is named "
-            ".txt or .csv, or start a table with its header."
+            f"{name} may hold prompts, or JSON or a table below other lines. Give a file that is named .txt, .jsonl "
+            "or .csv."
         )
     return _read_plain
 
@@ -118,7 +125,8 @@ def _read_json(text: str, name: str) -> Iterator[Line]:
 
 
 def _read_json_lines(text: str) -> Iterator[Line]:
-    number, counted = 1, 0
+    number = 1
+    counted = 0
     for match in _JSON_RECORD.finditer(text):
         number += text.count("\n", counted, match.start())
         counted = match.start()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...errors import KilnError
+from ..fields import FIELDS
 from .lines import Line
 
 _SINGLE_COLUMN = "\x1f"  # a separator that never occurs: a spreadsheet may leave a lone column's commas unquoted
@@ -18,7 +19,7 @@ _HEAD_CHARACTERS = 100_000
 
 def column(name: str) -> str:
     """A heading as the fields are named: Draft steps is draft_steps."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip().lstrip("\ufeff").lower())
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,24 @@ class Header:
 
 def find_header(text: str) -> Header | None:
     """The highest that any separator gives, and of those the widest."""
-    headers = [_header(text[:_HEAD_CHARACTERS], separator) for separator in SEPARATORS]
-    return min(filter(None, headers), key=lambda header: (header.row, -len(header.columns)), default=None)
+    head = text[:_HEAD_CHARACTERS]
+    headers = [header for separator in SEPARATORS for header in itertools.islice(_headers(head, separator), 2)]
+    highest = min(headers, key=lambda header: (header.row, -len(header.columns)), default=None)
+    if highest and len(highest.columns) == 1:  # it may be a title, with the header right below it
+        below = [each for each in headers if each.titles == highest.titles + 1 and each.fits and len(each.columns) > 1]
+        return next((each for each in below if len(set(each.columns) & set(FIELDS)) > 1), highest)
+    return highest
 
 
-def _header(text: str, separator: str) -> Header | None:
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _headers(text: str, separator: str) -> Iterator[Header]:
+    """The rows near the top that have a cell named prompt."""
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     filled = ((number, row) for number, row in enumerate(rows, 1) if _is_filled(row))
-    for titles, (number, row) in enumerate(itertools.islice(filled, TITLE_ROWS)):
+    top = [*itertools.islice(filled, TITLE_ROWS + 1), (0, [])]
+    for titles, ((number, row), (_, below)) in enumerate(itertools.pairwise(top)):
         columns = [column(cell) for cell in row]
-        if "prompt" in columns:
-            _, below = next(filled, (0, []))
-            return Header(separator, number, columns, titles, len(below) == len(row))
-    return None
+        if "prompt" in columns and titles < TITLE_ROWS:
+            yield Header(separator, number, columns, titles, len(below) == len(row))
 
 
 def _is_filled(row: list[str]) -> bool:
@@ -64,22 +70,27 @@ def read_table(text: str, name: str) -> Iterator[Line]:
             continue
         if isinstance(row, str):
             yield Line(number, problem=row)
-        elif _is_filled(row):
+        elif _holds_values(row, header):
             yield _line(number, row, header)
+
+
+def _holds_values(row: list[str], header: Header) -> bool:
+    """It is not empty, a Markdown rule or DOS's end of file, nor the header again, as in files that were joined."""
+    return any(cell.strip(" \t-:\x1a") for cell in row) and [column(cell) for cell in row] != header.columns
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str] | str]]:
     """Each row's number, with its cells or with what is wrong with it."""
     taken: list[str] = []  # the lines that the reader has used for this row
+    remaining = io.StringIO(text, newline="")
 
     def lines() -> Iterator[str]:
-        for line in io.StringIO(text):
+        for line in remaining:
             taken.append(line)
             yield line
 
     reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
-    numbers = itertools.count(1)
-    for number in numbers:
+    for number in itertools.count(1):
         taken.clear()
         try:
             yield number, next(reader)
@@ -88,10 +99,13 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str] | str]]:
         except csv.Error as error:
             remedy = 'Close its quote. A cell that holds quotes goes in quotes, with each written as "".'
             yield number, f"It cannot be read ({error}). {remedy}"
-            for line in taken[1:]:
-                lost = next(numbers)
+            if len(taken) == 1:
+                continue
+            # From here on it cannot be told what is inside a quote, and what is outside.
+            for lost, line in enumerate([*taken[1:], *remaining], number + 1):
                 if line.replace(separator, "").strip():
                     yield lost, f"It is left out, because a quote in line {number} is not closed. Close that."
+            return
 
 
 def _line(number: int, row: list[str], header: Header) -> Line:

@@ -1,8 +1,9 @@
 import json
+import textwrap
 
 import pytest
 
-from h3_kiln.api.fields import request_from
+from h3_kiln.api.fields import check_alone, request_from
 from h3_kiln.api.lists.prompt_file import read_prompts
 from h3_kiln.errors import KilnError
 
@@ -36,29 +37,64 @@ def test_encodings_and_line_ends(encoding, ending):
         json.dumps(RECORDS, indent=2),
         json.dumps({"prompts": RECORDS}, indent=1),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+        "\n".join(textwrap.indent(json.dumps(record, indent=2), "  ") for record in RECORDS),
+        "\n".join(json.dumps(record, indent=0) for record in RECORDS),
         ",\n".join(JSONL) + ",",
         "# my list\n" + "\n".join(JSONL).replace('"prompt"', '"Prompt"'),
         "```json\n" + json.dumps(RECORDS, indent=2) + "\n```",
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_json_in_its_usual_forms(text, name):
     assert [line.fields for line in read(text, name)] == RECORDS
 
 
-@pytest.mark.parametrize("text", [json.dumps(RECORDS, indent=2), "\n".join(JSONL)])
-def test_standard_input_is_sniffed_and_a_text_file_never_is(text):
-    assert [line.fields for line in read(text, "-")] == RECORDS
-    warnings = []
-    prompts = [line.fields["prompt"] for line in read(text, "p.txt", warn=warnings.append)]
-    assert prompts == [line.strip() for line in text.split("\n")]
-    assert "name it .jsonl" in warnings[0]
+@pytest.mark.parametrize("text", [json.dumps(RECORDS, indent=2), "\n".join(JSONL), "# mine\n" + "\n".join(JSONL)])
+@pytest.mark.parametrize("name", ["-", "/dev/fd/63"])
+def test_a_source_with_no_suffix_is_sniffed(text, name):
+    assert [line.fields for line in read(text, name)] == RECORDS
+
+
+@pytest.mark.parametrize("text", ["\n".join(JSONL), "SKU\tPrompt\n1\ta cat", "prompt,seed\na cat\na dog,2"])
+@pytest.mark.parametrize(("title", "name"), [("", "p.txt"), ("My list\n", "p.txt"), ("My list\n", "-")])
+def test_json_or_a_table_never_becomes_prompts(text, title, name):
+    with pytest.raises(KilnError, match=r"\.jsonl or \.csv"):
+        read(title + text, name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Prompt\nprompt,seed\na cat,1\na dog,2",
+        "prompt,seed\na cat,1\n\ufeffPrompt,Seed\na dog,2\n\x1a",
+        "|prompt|seed|\n|---|:-:|\n|a cat|1|\n|a dog|2|",
+    ],
+)
+def test_titles_rules_and_a_second_header_are_no_prompts(text):
+    expected = [{"prompt": "a cat", "seed": "1"}, {"prompt": "a dog", "seed": "2"}]
+    assert [line.fields for line in read(text, "t.csv")] == expected
+
+
+def test_a_cell_keeps_its_own_line_ends():
+    """A released list's file names depend on them."""
+    assert read('prompt,seed\r\n"a red\r\ncircle",1\r\n', "t.csv")[0].fields["prompt"] == "a red\r\ncircle"
+
+
+def test_a_short_file_is_not_taken_for_utf_16():
+    assert read("ÀÉÎÕÜ\r\n")[0].fields == {"prompt": "ÀÉÎÕÜ"}
+    assert read("a café\r\n".encode("cp1252"), warn=print)[0].fields == {"prompt": "a café"}
+
+
+def test_one_side_is_enough_for_an_edit_and_steps_must_agree_with_sigmas():
+    assert check_alone({"width": 128}, may_edit=True).follows_picture
+    with pytest.raises(KilnError, match="sigmas make 2 steps"):
+        request_from({"prompt": "a", "steps": 4, "sigmas": "1,0.5,0"}, pytest.fail)
 
 
 def test_a_prompt_that_looks_like_a_header_hides_no_line():
     lines = ["a cat", "bold, prompt, clean", "soft, warm, calm"]
     assert [line.fields["prompt"] for line in read("\n".join(lines))] == lines
-    with pytest.raises(KilnError, match="Line 2 of standard input may be a prompt or a table's header"):
+    with pytest.raises(KilnError, match="Standard input may hold prompts, or JSON or a table"):
         read("\n".join(lines), "-")
 
 
@@ -71,7 +107,7 @@ def test_a_broken_array_is_refused_whole_with_its_place():
     ("rows", "expected"),
     [
         (['"a cat,1', "a dog,2", "", "an owl,3"], {2: "quote", 3: "in line 2", 5: "in line 2"}),
-        (['"a cat,1', "a dog,2", '"an owl",3', "a fox,4"], {2: "quote", 3: "in line 2", 4: "in line 2", 5: "a fox"}),
+        (['"a cat,1', "a dog,2", '"an owl",3', "a fox,4"], {2: "quote", 3: "in line 2", 4: "in line 2", 5: "in line"}),
         (['"a cat\nin two lines",1', '"a dog,2', "an owl,3"], {2: "a cat\nin two", 3: "quote", 4: "in line 3"}),
     ],
 )
