@@ -8,7 +8,7 @@ import json
 import math
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -189,12 +189,6 @@ class Header:
     tensors: Catalogue
     metadata: dict[str, str]
     markers: Mapping[str, Marker] = field(default_factory=dict)  # by layer, where the header says how it is quantised
-
-    def stored_pieces(self) -> Iterator[tuple[str, Piece]]:
-        """Where each tensor's bytes lie in the file, in the order of the names."""
-        for name, entry in sorted(self.tensors.items()):
-            piece = entry.pieces[0]
-            yield name, piece.packed.stored["weight"].pieces[0] if piece.packed else piece
 
 
 def start_of(file: File, count: int) -> bytes:

@@ -54,7 +54,9 @@ def refused(path):
 def test_tensors_lie_where_the_gguf_package_finds_them(sound):
     header = header_at(sound)
     theirs = {tensor.name: (tensor.data_offset, tensor.n_bytes) for tensor in gguf.GGUFReader(sound).tensors}
-    assert {name: (piece.offset, piece.nbytes) for name, piece in header.stored_pieces()} == theirs
+    first = {name: entry.pieces[0] for name, entry in header.tensors.items()}
+    stored = {name: piece.packed.stored["weight"].pieces[0] if piece.packed else piece for name, piece in first.items()}
+    assert {name: (piece.offset, piece.nbytes) for name, piece in stored.items()} == theirs
     assert header.tensors["b.weight"].shape == (32, 16) and header.markers["a"]["type"] == "IQ2_S"
     assert header.metadata == {"general.architecture": "hyvid", "general.name": "a model", "flag": "True"}
 
