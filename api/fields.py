@@ -119,12 +119,26 @@ def _from_aliases(fields: Mapping[str, Any]) -> dict[str, int]:
 
 def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
     _check_thousands(fields)
-    return {**among(fields, SETTINGS), **_from_aliases(fields), **_size(fields)}
+    settings = {**among(fields, SETTINGS), **_from_aliases(fields), **_size(fields)}
+    check_steps_or_sigmas(settings)
+    return settings
 
 
-def check_alone(fields: Mapping[str, Any]) -> Request:
-    """Refuses what is wrong with these settings whatever the prompt and the pictures."""
-    return Request(**_settings(without_guidance(present(fields))))
+def check_steps_or_sigmas(settings: Mapping[str, Any]) -> None:
+    """On the canvas `steps` always has a value, so only the other doors can tell that both were asked for."""
+    if "steps" in settings and "sigmas" in settings:
+        count = Request(sigmas=settings["sigmas"]).step_count
+        if not _equals(settings["steps"], count):
+            raise KilnError(f"sigmas make {count} steps, and steps says otherwise. Give only one of the two.", "steps")
+
+
+def check_alone(fields: Mapping[str, Any], may_edit: bool = False) -> Request:
+    """Refuses what is wrong with these settings whatever the prompt and the pictures.
+
+    In an edit, a side that is not given follows the picture.
+    """
+    sides = {"width": 0, "height": 0} if may_edit else {}
+    return Request(**sides | _settings(without_guidance(present(fields))))
 
 
 def request_from(fields: Mapping[str, Any], warn: Callable[[str], None], **pictures: Any) -> Request:

@@ -27,9 +27,10 @@ def _on_the_canvas(job: "Job") -> Iterator[str]:
             f"and height to {MINIATURE_SIDE}, and min_canvas to 32."
         )
     if canvases.is_reduced(job.size, job.canvas):
+        remedy = "" if job.request.keep_unchanged else " A mask or keep_unchanged keeps the rest of it sharp."
         yield (
             f"The picture is {job.size}, above {canvases.FOLLOWED_MEGAPIXELS} MP, so it was edited at {job.canvas} "
-            "and enlarged again. A mask or keep_unchanged keeps the rest of it sharp; a typed size is made as it is."
+            f"and enlarged again. A typed size is made as it is.{remedy}"
         )
     if canvases.megapixels(tile) > canvases.INTENDED_MEGAPIXELS:
         yield (

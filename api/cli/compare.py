@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_not_fixed(axes: Mapping[str, Sequence[str]], given: Mapping[str, Any]) -> None:
+    if "sigmas" in given and "steps" in axes:
+        raise KilnError("--sigmas and --vary steps contradict each other. Leave one out.")
     if both := [name for name in axes if name in given]:
         raise KilnError(f"{options.flag(both[0])} and --vary {both[0]} contradict each other. Leave one out.")
 
@@ -50,7 +52,11 @@ def _shortcuts(
     """Those that the flags leave open, and that these models can run. They are tried on `item`."""
     if not isinstance(maker, LocalMaker):
         raise KilnError("The server's device cannot be seen from here. Say what to compare, with --vary.")
-    as_given = tasks.of(item, lambda _: None)[0]
+    try:
+        as_given = tasks.of(item, lambda _: None)[0]
+    except KilnError as error:
+        where = tasks.where(item)
+        raise KilnError(f"{where}: {error}" if where else str(error)) from error
     maker.check(as_given)
     usable: list[Variant] = [{}]
     for variant in varying.shortcuts(find_device(args.device), bool(as_given.request.images)):
@@ -81,9 +87,8 @@ def run(args: argparse.Namespace) -> int:
         settings.setdefault("seed", SEED)
         if not axes:
             variants = _shortcuts(args, maker, generate.tasks_of(args, output, settings, maker), items[0], given)
-        maker.identities(
-            varying.applied(variants[0], items[0], args.loras or ()).models
-        )  # a missing model is one error
+        first = varying.applied(variants[0], items[0], args.loras or ())
+        maker.identities(first.models)  # a missing model is one error
         comparison = Comparison(generate.tasks_of(args, output, settings, maker), maker, args.loras or ())
         try:
             comparison.plan(items, variants)

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ...engine.sampling.schedule import GRID_STEPS, RELEASED_SIGMAS, float32
 from ...errors import KilnError
 from ...loaders.comfyui import locate
 from ...loaders.open import ENCODER_PRECISIONS, TRANSFORMER_PRECISIONS
@@ -68,9 +69,9 @@ class Remake:
     def _add_settings(self) -> None:
         settings = fields.among(self._record, fields.SETTINGS)
         used = self._record.get("used", {}).get("sigmas")
-        # Release 0.2 recorded only the sigmas that ran. Their count shows if they were the caller's own.
+        # Release 0.2 recorded only the sigmas that ran.
         is_whole = isinstance(used, list) and settings.get("denoise") == 1
-        if "sigmas" not in settings and is_whole and len(used) - 1 != settings.get("steps"):
+        if "sigmas" not in settings and is_whole and self._had_own_sigmas(used, settings.get("steps")):
             settings["sigmas"] = used
         if settings.get("sigmas"):
             settings.pop("steps", None)
@@ -88,6 +89,12 @@ class Remake:
             self._add(name, value)
         if request.sigmas:
             self._add("sigmas", request.sigmas)
+
+    def _had_own_sigmas(self, used: Sequence[object], steps: object) -> bool:
+        if len(used) - 1 != steps:
+            return True
+        is_old = "files" not in self._record
+        return is_old and steps == GRID_STEPS and used != [float32(sigma) for sigma in RELEASED_SIGMAS]
 
     def _add_pictures(self) -> None:
         for number, name in enumerate(self._record["images"], 1):

@@ -13,6 +13,7 @@ import httpx2
 from ... import settings
 from ...errors import KilnError
 from ...pipeline.request import Request
+from .replies import NOTES
 
 RETRY_SECONDS = 2
 _ONE_PICTURES_FAULT = (400, 408, 409, 413, 500)
@@ -54,7 +55,12 @@ class Remote:
                 f"{self.url} has no H3 Kiln routes. Install the pack in that ComfyUI and restart it; if it is "
                 "installed, ComfyUI's log says why it did not load."
             )
+        if config.status == 200 and NOTES not in config.body["request_fields"]:
+            raise ServerError(
+                f"{self.url} runs an older H3 Kiln than this command. Update it."
+            )
         self.served = config.body.get("models")
+        self._usual_steps = config.body.get("params", {}).get("num_inference_steps")
 
     def call(self, url: str, **body: Any) -> Response:
         """A POST if there is a body, and else a GET."""
@@ -88,7 +94,7 @@ class Remote:
         reply: Mapping[str, Any] | None = None,
     ) -> Answer:
         """One picture. The request's own are paths or bytes. `choices` replace some models, for this one alone."""
-        fields = {**_fields(request), **(reply or {}), "models": self._wanted | dict(choices or {})}
+        fields = {**_fields(request, self._usual_steps), **(reply or {}), "models": self._wanted | dict(choices or {})}
         if uploads := _uploads(request):
             form = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
             route, body = "edits", {"data": form, "files": uploads}
@@ -109,13 +115,13 @@ class Remote:
             time.sleep(RETRY_SECONDS)
 
 
-def _fields(request: Request) -> dict[str, Any]:
-    """Defaults too, since the server may have others. Only the count of steps is left to it, or to its LoRA."""
+def _fields(request: Request, usual_steps: int | None) -> dict[str, Any]:
+    """Defaults too, since the server may have others. Where it has not, a few-step LoRA may choose the steps."""
     fields = request.settings | {"prompt": request.prompt}
     fields["n"] = fields.pop("batch_size")
     if request.sigmas:
         fields["sigmas"] = request.sigmas
-    if "steps" not in request.given:
+    if request.sigmas or (not request.chooses_steps and usual_steps in (None, request.steps)):
         del fields["steps"]
     return fields
 

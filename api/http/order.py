@@ -17,9 +17,9 @@ from ..labels import Writer
 from ..models import Models
 from .backend import Backend
 from .body import Body, as_object
-from .replies import Reply
+from .replies import NOTES, Reply
 
-_NOTES = {"mark", "paths"}
+_NOTED = {"mark", "paths"}
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,10 @@ def _check_route(route: str, body: Body) -> None:
 
 def _notes(given: Mapping[str, Any]) -> Record:
     """What `h3-kiln generate --server` adds to the record, so that the picture is encoded only once."""
-    notes = as_object(given.get("notes", {}), "notes")
-    if not notes.keys() <= _NOTES:
-        raise KilnError("notes may hold only mark and paths. Leave the others out.", "notes")
+    notes = as_object(given.get(NOTES, {}), NOTES)
+    if not notes.keys() <= _NOTED:
+        raise KilnError(f"{NOTES} may hold only mark and paths. Leave the others out.", NOTES)
     try:
         return records.parse(json.dumps(notes))
     except KilnError as error:
-        raise KilnError("In notes, give mark as text, and paths as an object of texts.", "notes") from error
+        raise KilnError(f"In {NOTES}, give mark as text, and paths as an object of texts.", NOTES) from error

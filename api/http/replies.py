@@ -26,6 +26,7 @@ MODEL = "minimax-h3-image"
 MAX_N = 10
 PARTIAL_SIDE = 1024
 MAX_PARTIAL_SCALE = 16  # a preview has one pixel for each of the latent's
+NOTES = "h3_kiln_notes"  # under a name that no client uses for something else
 REPLY_FIELDS = (
     "model",
     "models",
@@ -34,7 +35,7 @@ REPLY_FIELDS = (
     "response_format",
     "stream",
     "partial_images",
-    "notes",
+    NOTES,
 )
 # Other engines' fields, and the values of them that ask for nothing else than what happens anyway.
 _HARMLESS = {"quality": "auto", "background": "opaque", "moderation": "auto", "generator_device": "cpu"}

@@ -55,7 +55,8 @@ class Standalone:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.defaults = defaults or {}
-        fields.check_alone(self.defaults)
+        if isinstance(fields.check_alone(self.defaults).reference_size, tuple):
+            raise KilnError("--reference-size applies to every request, whatever its pictures. Give one number.")
         keep_prompts_off_disk()  # they are other people's
         self.device = find_device(hardware.get("device"))
         self.stopping = False
@@ -116,7 +117,9 @@ class Standalone:
     async def warm_up(self, size: str, report: ProgressFile) -> None:
         # A prompt that no cache knows, or the encoder would stay unread until the first request.
         prompt = f"a grey square, number {random_seed()}"
-        request = fields.request_from({"prompt": prompt, "size": size, "min_canvas": 32}, print)
+        # These two bring weights or kernels of their own.
+        costly = fields.among(self.defaults, ("nvfp4_steps", "attention"))
+        request = fields.request_from({"prompt": prompt, "size": size, "min_canvas": 32, **costly}, print)
         phase = "loading"
 
         def heard(stage: str, part: float) -> None:

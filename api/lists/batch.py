@@ -15,6 +15,7 @@ from ...errors import KilnError
 from .. import identities
 from ..http.client import ServerError
 from .finished import Finished
+from .folders import FOUND_MASK
 from .makers import Picture
 from .tasks import Item, Task, Tasks
 
@@ -109,7 +110,7 @@ class Batch:
             return
         self.made += 1
         if encoded.found_mask:
-            files.write_new(path.with_suffix(".mask.png"), encoded.found_mask)
+            files.write_new(path.with_name(path.stem + FOUND_MASK), encoded.found_mask)
         if self._on_saved:
             self._on_saved(path, picture)
         for warning in picture.warnings:

@@ -128,7 +128,8 @@ def _kind_of_work(task: Task) -> str:
     settings = {name: value for name, value in task.request.settings.items() if name not in _SAME_KERNELS}
     models = fields.among(task.models, VARIABLES)
     has_lora = any(lora.strength for lora in task.models.get("loras", ()))
-    return repr([settings, models, has_lora, len(task.request.images)])
+    # The prompt and the pictures decide the length of the sequence.
+    return repr([settings, models, has_lora, task.request.prompt, list(task.stamps)])
 
 
 def _load(path: Path) -> Image.Image:

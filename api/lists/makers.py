@@ -15,6 +15,7 @@ from ...pipeline.pictures import outputs
 from ...pipeline.record import Record
 from .. import identities
 from ..http.client import Remote, ServerError
+from ..http.replies import NOTES
 from ..labels import Writer, paths_from
 from ..models import Lora, Models, described
 from ..runner import Runner
@@ -142,7 +143,7 @@ class ServerMaker:
         started = time.perf_counter()
         reply = {"output_format": self._output.format, "output_compression": self._output.quality}
         if notes := _notes(task, self._output):
-            reply["notes"] = notes
+            reply[NOTES] = notes
         answer = self._remote.make(task.request, self._waiting, described(task.models), reply)
         files = Files(answer.picture, answer.found_mask)
         return Picture(lambda: files, answer.warnings, {ON_THE_SERVER: time.perf_counter() - started})

@@ -89,7 +89,7 @@ class Tasks:
 
     def _check_options(self) -> None:
         """A bad option is one error, and not one for each line."""
-        fields.check_alone(self._defaults)
+        fields.check_alone(self._defaults, may_edit=True)
         for path in (*self._pictures["images"], self._pictures["start"], self._pictures["mask"]):
             if path:
                 images.count_pixels(path, str(path), sys.maxsize)  # its limit depends on each line's settings

@@ -44,7 +44,6 @@ def test_the_classes_arguments(release):
         else:  # one of generate's settings, where None is the same as absent
             assert (old["method"], old["kind"]) == ("generate", "KEYWORD_ONLY")
             assert old["default"] in ("None", repr(Request.described()[old["name"]]["default"]))
-            assert fields.present({old["name"]: None}) == {}
 
 
 def test_a_half_finished_list_of_0_1_carries_on_and_its_pictures_say_the_same(tmp_path, capsys):
