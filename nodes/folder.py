@@ -1,15 +1,16 @@
 """Pictures from a folder: one by its number, or all that have no result yet."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from comfy_api.latest import io
 
-from ..api.lists.folder_run import FolderRun
+from ..api.lists.folder_run import SOURCE, Entry, FolderRun, entries, with_results
 from ..api.lists.folders import pictures_in
 from ..errors import KilnError
+from ..loaders.find import relative_parts
 from ..loaders.safetensors.header import File
 from ..pipeline.pictures import images
 from .host import folders, repeat
@@ -37,6 +38,14 @@ class _Chain:
 _chains: list[_Chain] = []
 
 
+def source_texts() -> dict[str, str]:
+    """For Save Image to write into a result of a folder's run, so that a later run knows whose it is."""
+    for chain in _chains:
+        if chain.job == repeat.running_job() and chain.run.current:
+            return {SOURCE: chain.run.current.mark}
+    return {}
+
+
 def _numbered(folder: str, number: int, warn: images.Warn) -> tuple[Path, int]:
     """That picture of the folder, and how many there are."""
     found = pictures_in(folders.input_folder(folder), warn)
@@ -49,12 +58,12 @@ def _numbered(folder: str, number: int, warn: images.Warn) -> tuple[Path, int]:
     return found[number - 1], len(found)
 
 
-def _saved_names(graph: Mapping[str, dict], node_id: str, warn: images.Warn) -> set[str]:
-    """The names that have a result at every Save Image that this node's name leads to."""
+def _done(pictures: Sequence[Entry], graph: Mapping[str, dict], node_id: str, warn: images.Warn) -> set[Entry]:
+    """The pictures that have a result at every Save Image that this node's name leads to."""
     savers = [node["inputs"] for node in graph.values() if node["class_type"] == "H3KilnSave"]
     prefixes = [inputs["filename_prefix"] for inputs in savers if inputs.get("name") == [node_id, NAME_OUTPUT]]
     if prefixes and all(isinstance(prefix, str) for prefix in prefixes):
-        return set.intersection(*map(folders.saved_names, prefixes))
+        return set.intersection(*(with_results(pictures, folders.saved_pictures(prefix)) for prefix in prefixes))
     warn(
         "Every picture is done, since earlier results cannot be found. To skip those, connect name straight to "
         "H3 Kiln Save Image, and type its filename_prefix."
@@ -70,7 +79,8 @@ def _chain_for(graph: Mapping[str, dict], node_id: str, folder: str) -> _Chain:
     if chain is None:
         warnings: list[str] = []
         paths = pictures_in(folders.input_folder(folder), warnings.append)
-        run = FolderRun(paths, _saved_names(graph, node_id, warnings.append))
+        pictures = entries("/".join(relative_parts(folder)), paths)
+        run = FolderRun(pictures, _done(pictures, graph, node_id, warnings.append))
         chain = _Chain(run, node_id, folder, warnings, first_job=job)
         _chains.append(chain)
     elif chain.node_id != node_id or chain.folder != folder:

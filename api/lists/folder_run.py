@@ -1,12 +1,18 @@
 """The account of one pass through a folder on the canvas: what is left, what was made and what failed."""
 
+import hashlib
+import json
+import re
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...errors import KilnError
+from ...pipeline.pictures.outputs import texts_of
 from .names import safe
 
+SOURCE = "h3-kiln-source"  # the text in a result that says which picture it was made from
 MOST_ALIKE = 10  # this many failures in a row, for one reason, are the graph's fault and not the pictures'
 
 
@@ -14,9 +20,16 @@ MOST_ALIKE = 10  # this many failures in a row, for one reason, are the graph's 
 class Entry:
     path: Path
     name: str  # that its result is saved under
+    mark: str  # the result's SOURCE text
 
 
-def entries(paths: Sequence[Path]) -> list[Entry]:
+def _mark(folder: str, path: Path) -> str:
+    """Tells a picture from others of its name, without putting any name into a result that may be shared."""
+    identity = json.dumps([folder, path.name, path.stat().st_size])
+    return json.dumps(hashlib.sha256(identity.encode()).hexdigest()[:16])
+
+
+def entries(folder: str, paths: Sequence[Path]) -> list[Entry]:
     """Name each result for its picture. cat.jpg beside cat.png gives cat-jpg and cat-png."""
     stems = Counter(safe(path.stem).casefold() for path in paths)
     taken: set[str] = set()
@@ -31,17 +44,41 @@ def entries(paths: Sequence[Path]) -> list[Entry]:
             number += 1
             name = safe(f"{number}-{wanted}")  # in front, since a long name loses its end
         taken.add(name.casefold())
-        named.append(Entry(path, name))
+        named.append(Entry(path, name, _mark(folder, path)))
     return named
 
 
-class FolderRun:
-    """Hands out the pictures that have no result. `saved` holds the results' names, casefolded."""
+def with_results(pictures: Sequence[Entry], results: Iterable[Path]) -> set[Entry]:
+    """Those that have a result among these files: one that carries their mark, or their name and no mark."""
+    by_name = {entry.name.casefold(): entry for entry in pictures}
+    by_mark = {entry.mark: entry for entry in pictures}
+    done = set()
+    for result in results:
+        name = result.stem.casefold()
+        unnumbered = re.sub(r"-\d+$", "", name)  # a name that was taken got -2
+        if name not in by_name and unnumbered not in by_name:
+            continue
+        mark = _mark_in(result)
+        entry = by_mark.get(mark) if mark else by_name.get(name)
+        if entry:
+            done.add(entry)
+    return done
 
-    def __init__(self, paths: Sequence[Path], saved: Collection[str]) -> None:
-        self._left = deque(entry for entry in entries(paths) if entry.name.casefold() not in saved)
+
+def _mark_in(result: Path) -> str | None:
+    try:
+        return texts_of(result).get(SOURCE)
+    except KilnError:  # another program's format
+        return None
+
+
+class FolderRun:
+    """Hands out the pictures that are not done, and keeps count."""
+
+    def __init__(self, pictures: Sequence[Entry], done: set[Entry]) -> None:
+        self._left = deque(entry for entry in pictures if entry not in done)
         self._total = len(self._left)
-        self._skipped = len(paths) - self._total
+        self._skipped = len(pictures) - self._total
         self._made = 0
         self._failed: dict[str, list[str]] = {}  # file names, by reason
         self._latest_reasons: deque[str] = deque(maxlen=MOST_ALIKE)

@@ -35,7 +35,10 @@ def queue_again() -> str:
     place, _, graph, extra_data, *rest = item
     job = str(uuid.uuid4())
     extra_data = extra_data | {"create_time": int(time.time() * 1000)}
-    queue.put((place, job, copy.deepcopy(graph), extra_data, *rest))  # a job writes into its graph
+    graph = copy.deepcopy(graph)  # a job writes into its graph
+    for node in graph.values():
+        node.pop("is_changed", None)  # a graph out of a picture has its old fingerprints, which would be trusted
+    queue.put((place, job, graph, extra_data, *rest))
     return job
 
 

@@ -1,7 +1,6 @@
 """A whole folder in one Run, through real ComfyUI."""
 
 import time
-from pathlib import Path
 
 import pytest
 from comfy_host import Comfy
@@ -57,8 +56,33 @@ def test_pictures_that_share_a_name_each_get_a_result_of_their_own(comfy):
 @pytest.mark.parametrize(
     "names", [["a:b.png", "a?b.png"], ["x" * 220 + "1.png", "x" * 220 + "2.png"], ["a.jpg", "a.png", "a-jpg.png"]]
 )
-def test_names_that_would_be_saved_alike_stay_apart(names):
-    assert len({entry.name for entry in entries([*map(Path, names)])}) == len(names)
+def test_names_that_would_be_saved_alike_stay_apart(names, tmp_path):
+    fill(tmp_path / "alike", names)
+    assert len({entry.name for entry in entries("alike", [tmp_path / "alike" / name for name in names])}) == len(names)
+
+
+def test_a_result_counts_only_for_the_picture_that_it_was_made_from(comfy):
+    fill(comfy.base / "input/monday", ["cat.png"])
+    fill(comfy.base / "input/tuesday", ["cat.png", "cat-2.png"])
+    twice = copying("monday") | {"two": node("RepeatImageBatch", image=["each", 0], amount=2)}
+    twice["save"]["inputs"]["images"] = ["two", 0]
+    comfy.queue(twice)
+    assert report(comfy) == "Done. Made 1 of 1."
+    assert results(comfy, "monday") == ["cat-2.png", "cat.png"]
+
+    other = copying("tuesday") | {"save": copying("monday")["save"]}
+    comfy.queue(other)
+    assert report(comfy) == "Done. Made 2 of 2."
+    comfy.queue(other)
+    assert report(comfy).startswith("Nothing to do.")
+
+
+def test_a_graph_out_of_a_result_does_the_whole_folder(comfy):
+    fill(comfy.base / "input/again", ["a.png", "b.png", "c.png"])
+    graph = copying("again")
+    graph["each"]["is_changed"] = ["as ComfyUI left it in the picture"]
+    comfy.queue(graph)
+    assert report(comfy) == "Done. Made 3 of 3."
 
 
 def test_a_fault_of_the_graph_is_not_tried_on_every_picture(comfy):
