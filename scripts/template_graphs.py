@@ -290,7 +290,7 @@ def edit_a_whole_folder(graph: Graph) -> None:
         "Folder* lists those that failed.",
     )
     folder = graph.add("H3KilnLoadFromFolder", whole_folder=True, control_after_generate="fixed")
-    encode = graph.encode("Put the product in <Picture 1> on a plain white background, with a soft shadow.", folder)
+    encode = graph.encode("Remove the dust and scratches from <Picture 1>. Keep everything else as it is.", folder)
     sampler = graph.sample(encode, **OWN_SIZE)
     save = graph.save(sampler, "edited/picture", name=folder.at(1), photo=folder.at(2))
     graph.arrange([graph.encoder, folder], [graph.transformer, graph.vae, encode], [sampler], [save])

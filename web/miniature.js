@@ -15,7 +15,7 @@ function sizeChanges(place) {
       { place, name: "megapixels", value: MEGAPIXELS },
     ];
   }
-  if (place.node.type !== "H3KilnSampler") return [];
+  if (!/^H3Kiln(List)?Sampler$/.test(place.node.type)) return [];
   const typedSides = ["width", "height"].filter((name) => widgetOf(place, name)?.value); // 0 follows a picture
   return [{ place, name: "min_canvas", value: 32 }, ...typedSides.map((name) => ({ place, name, value: SIDE }))];
 }
@@ -28,8 +28,23 @@ function otherChanges(place) {
   return describesAPicture ? [{ place, name: "prompt", value: PROMPT }] : [];
 }
 
+// With To Model, the size and the prompt are in the nodes that feed ComfyUI's own samplers.
+function kSamplerChanges(places) {
+  if (!places.some(({ node }) => node.type === "H3KilnToModel")) return [];
+  const feeding = (input, type) => {
+    const origins = places.map(({ node }) => node.graph.getNodeById(linkTo(node, input)?.origin_id));
+    return places.filter(({ node }) => node.type === type && origins.includes(node));
+  };
+  const sides = feeding("latent_image", "EmptyLatentImage").flatMap((place) => [
+    { place, name: "width", value: SIDE },
+    { place, name: "height", value: SIDE },
+  ]);
+  const prompts = feeding("positive", "CLIPTextEncode").map((place) => ({ place, name: "text", value: PROMPT }));
+  return [...sides, ...prompts];
+}
+
 export function miniatureChanges(places) {
-  return places.flatMap((place) => [...otherChanges(place), ...sizeChanges(place)]);
+  return [...places.flatMap(otherChanges), ...places.flatMap(sizeChanges), ...kSamplerChanges(places)];
 }
 
 // Someone who has lowered min_canvas has set the graph up for the miniature already.

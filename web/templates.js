@@ -25,7 +25,9 @@ function dropNulls(node) {
 // names, and its own defaults.
 function useSuccessor(node) {
   const type = node.properties?.h3_kiln_successor;
-  if (!type || !(type in LiteGraph.registered_node_types)) return;
+  if (!type) return;
+  delete node.properties.h3_kiln_successor; // a saved copy may hold the user's settings, so it is never swapped
+  if (!(type in LiteGraph.registered_node_types)) return;
   const graph = node.graph;
   const successor = graph.add(LiteGraph.createNode(type));
   successor.pos = [...node.pos];

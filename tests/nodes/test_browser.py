@@ -33,6 +33,12 @@ def test_a_template_matches_its_api_form(page, name):
     assert plain(saved(page)["output"]) == plain(read(f"api/{name}"))
 
 
+def test_a_saved_copy_of_the_enhancer_is_not_marked_for_replacement(page):
+    assert "h3_kiln_successor" in str(read("expand_prompt"))
+    load(page, read("expand_prompt"))
+    assert "h3_kiln_successor" not in str(saved(page)["workflow"])
+
+
 def test_a_dropped_png_restores_its_graph_and_gives_the_picture_again(page, comfy):
     load(page, read("miniature_demo"))
     set_widgets(page, [(node_id(page, "H3KilnEncode"), "prompt", "a green {square|x} on a white background, naïve")])

@@ -63,8 +63,6 @@ class TextGenerateV2(TextGenerate):
 NODE_CLASS_MAPPINGS = {"TextGenerateV2": TextGenerateV2}
 """
 ENCODE, SAMPLER = "5", "6"  # in the demo
-TRACKER = "app.extensionManager.workflow.activeWorkflow.changeTracker"
-UNDO_QUEUE = f"{TRACKER}.undoQueue"
 
 
 @pytest.fixture(scope="module")
@@ -294,6 +292,15 @@ def test_the_miniature_comes_with_its_size_and_prompt_as_one_step_of_undo(page):
     assert inputs_of(page, "H3KilnEncode")["prompt"] == "a red circle on a blue background"
 
 
+@once
+def test_the_miniature_comes_with_its_size_and_prompt_for_ksampler_too(page):
+    load(page, read("ksampler"))
+    page.get_by_role("button", name="Try the miniature").click()
+    assert inputs_of(page, "EmptyLatentImage") == {"width": 256, "height": 256, "batch_size": 1}
+    texts = [node["inputs"]["text"] for node in saved(page)["output"].values() if "text" in node["inputs"]]
+    assert texts == ["a red circle on a blue background", ""]
+
+
 @in_both_looks
 def test_an_empty_list_says_where_to_put_a_file_before_and_after_run(page):
     open_demo(page)
@@ -458,15 +465,14 @@ def test_the_renumbering_warning_counts_pictures_and_goes_with_an_undo(page):
         page.keyboard.down("Shift")
         click_title(page, references[0])
         page.keyboard.up("Shift")
-        steps = page.evaluate(f"{UNDO_QUEUE}.length")
+        # The frontend moves the links up a frame later. On a busy machine it would make that a step of undo of its own.
+        page.evaluate("app.canvas.emitBeforeChange()")
         page.keyboard.press("Delete")
         expect(card(page, ENCODE)).to_contain_text(warning)
-        click_empty_canvas(page)  # which has the frontend record what is still unrecorded
-        # The frontend moves the links up a frame after the deletion, and may count that as a step of its own.
-        for _ in range(page.evaluate(f"{UNDO_QUEUE}.length") - steps):
-            left = page.evaluate(f"{UNDO_QUEUE}.length")
-            page.keyboard.press("Control+z")
-            page.wait_for_function(f"{UNDO_QUEUE}.length < {left} && !{TRACKER}._restoringState")
+        page.wait_for_function(f"app.graph.getNodeById({ENCODE}).findInputSlot('images.image_3') < 0")
+        page.wait_for_timeout(500)  # for Nodes 2.0 to measure the node again
+        page.evaluate("app.canvas.emitAfterChange()")
+        page.keyboard.press("Control+z")
         page.wait_for_function(f"!!app.graph.getNodeById({batch})")
         drawn(page)
         expect(page.get_by_text("Check the prompt")).to_have_count(0)
