@@ -34,7 +34,7 @@ def version(name: str) -> str:
 def own_the_process() -> None:
     """Says that no other code here uses diffusers or transformers, so they need not know of bitsandbytes.
 
-    They would import it, and it imports torch's compiler, which takes seconds and is of use to an nf4 encoder alone.
+    Only an nf4 encoder needs it, but they would import it, and it imports torch's compiler, which takes seconds.
     """
     global _owns_process
     _owns_process = True

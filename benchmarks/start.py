@@ -11,10 +11,10 @@ import argparse
 import os
 import tempfile
 import time
+import uuid
 from dataclasses import dataclass
 
 import common
-import psutil
 
 DISK_RATE = 9.4 * 2**30  # bytes a second: direct reads on a GB10, as SGLang reports them
 CUDA_SECONDS = 1.0  # assumed, to make the context and load the libraries' kernels
@@ -31,15 +31,15 @@ class Files:
 
 
 SETUPS = {
-    "bf16, the nf4 encoder": Files("nf4", 15.3e9, 40.2e9),
-    "int8, the nf4 encoder": Files("nf4", 15.3e9, 20.9e9),
-    "int8, Comfy-Org's nvfp4 encoder": Files("bf16", 14.5e9, 20.9e9),
+    "bf16, the nf4 encoder": Files("nf4", 15.3e9, 40.4e9),
+    "int8, the nf4 encoder": Files("nf4", 15.3e9, 21.1e9),
+    "int8, Comfy-Org's nvfp4 encoder": Files("bf16", 14.5e9, 21.1e9),
 }
 
 
 @dataclass(frozen=True)
 class Start:
-    """Seconds of each phase before the first step."""
+    """CPU seconds of each phase before the first step. The work is on one thread, so a quiet machine takes as long."""
 
     imports: float
     checks: float
@@ -48,7 +48,6 @@ class Start:
 
 def measure_start(encoder_precision: str) -> Start:
     """Call it in a new process."""
-    born = psutil.Process().create_time()
     from h3_kiln import Kiln, libraries
 
     libraries.own_the_process()  # as the command does
@@ -56,14 +55,14 @@ def measure_start(encoder_precision: str) -> Start:
 
     def note(stage: str, done: int, total: int) -> None:
         if stage != "sampling" or done:
-            first_seen.setdefault(stage, time.time())
+            first_seen.setdefault(stage, time.process_time())
 
     with Kiln("miniature", encoder_precision=encoder_precision, device="cpu") as kiln:
-        imported = time.time()
-        kiln.generate(f"a red circle {born}", width=64, height=64, min_canvas=32, progress=note)
+        imported = time.process_time()
+        kiln.generate(f"a red circle {uuid.uuid4()}", width=64, height=64, min_canvas=32, progress=note)
     checks_began = first_seen["checking kernels"]
     checks = min(moment for moment in first_seen.values() if moment > checks_began) - checks_began
-    return Start(imported - born, checks, first_seen["sampling"] - imported - checks)
+    return Start(imported, checks, first_seen["sampling"] - imported - checks)
 
 
 def on_a_gb10(start: Start, files: Files) -> float:
@@ -77,7 +76,8 @@ def on_a_gb10(start: Start, files: Files) -> float:
 def second_start(cache: str) -> None:
     os.environ["H3_KILN_CACHE_DIR"] = cache
     os.environ["H3_KILN_KERNELS"] = "pointwise=compiled,vae=compiled"
-    common.apart(measure_start, "nf4")
+    if not os.path.isdir(os.path.join(cache, "kernels")):
+        common.apart(measure_start, "nf4")
     measured = {precision: common.apart(measure_start, precision) for precision in ("nf4", "bf16")}
     rows = []
     for name, files in SETUPS.items():
