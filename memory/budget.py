@@ -165,7 +165,8 @@ def release_unused(device: torch.device, collect: bool = False) -> None:
     if collect:
         gc.collect()
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        with contextlib.suppress(RuntimeError):  # a crashed device must not hide the error that names the cause
+            torch.cuda.empty_cache()
     elif device.type == "mps":
         torch.mps.empty_cache()
     trim()

@@ -10,7 +10,7 @@ import torch
 from ..errors import NoRoomAtAllError, NoRoomError
 from ..loaders.component import Component
 from ..loaders.safetensors.reader import BUFFER_BYTES
-from .budget import DEVICE_RESERVE, Budget, gigabytes
+from .budget import Budget, gigabytes
 from .placement import Needs, Placement, spread
 from .process_claims import Claim
 
@@ -68,7 +68,7 @@ class Reading:
     encodings: int = 0  # cached in RAM
     host_holds: int = 0  # what the host could give up on the device
     host_holds_in_ram: int = 0  # and in RAM, beside a discrete GPU
-    host_reserve: int = 0  # already taken off the budget
+    host_reserve: int = 0  # already taken off the budget. 0 unless it is above the pack's own.
     others: Sequence[Claim] = ()  # of other processes, already taken off the budget
 
     def holding_of(self, component: Component) -> Holding:
@@ -316,7 +316,7 @@ def _refusal(needs: Needs, reading: Reading) -> NoRoomError:
         sentences.append(advice)
     if budget.is_capped:
         sentences.append("Raise H3_KILN_MEMORY_GB.")
-    elif reading.host_reserve > DEVICE_RESERVE:
+    elif reading.host_reserve:
         kept_free = gigabytes(reading.host_reserve)
         sentences.append(f"Close other programs, or lower --reserve-vram or --vram-headroom, which keep {kept_free}.")
     else:

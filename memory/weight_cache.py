@@ -88,15 +88,18 @@ class Cache:
         others = process_claims.others(budget.pool_name(device))
         encodings = IN_MEMORY.nbytes
         reserve = self.host.reserve()
+        readings = budget.read_memory(device)
         limits = Budget.of(
-            budget.read_memory(device),
+            readings,
             on_device=sum(holding.resident_bytes for holding in holdings),
             in_ram=sum(holding.staged_bytes for holding in holdings) + encodings,
             promised=sum(claim.working for claim in others),
             reserve=reserve,
             cap=settings.memory_cap(),
         )
-        return Reading(device, limits, holdings, encodings, host_reserve=reserve, others=others)
+        own_reserve = budget.ram_reserve(readings) if limits.ram is None else budget.DEVICE_RESERVE
+        binding = reserve if reserve > own_reserve else 0
+        return Reading(device, limits, holdings, encodings, host_reserve=binding, others=others)
 
     @contextlib.contextmanager
     def using(self, component: Component, device: torch.device) -> Iterator[Residency]:

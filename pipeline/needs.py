@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..engine.kernels.kernel_set import KernelSet
-from ..engine.pictures.sizes import MAX_RATIO, MULTIPLE
+from ..engine.pictures.sizes import MAX_RATIO, MAX_SIDE, MULTIPLE
 from ..engine.size import Size
 from ..errors import KilnError
 from ..loaders.handles import VaeHandle
@@ -122,7 +122,7 @@ def _smaller_sizes(job: Job) -> Iterator[_Alternative]:
         return
     for scale in SMALLER_SIDES:
         size = Size(*(math.ceil(side * scale / MULTIPLE) * MULTIPLE for side in job.canvas))
-        if max(size) > MAX_RATIO * min(size):
+        if max(size) > min(MAX_SIDE, MAX_RATIO * min(size)):
             continue
         min_canvas = min(job.request.min_canvas, math.isqrt(size.area))
         words = f"{size} and min_canvas {min_canvas}" if min_canvas < job.request.min_canvas else str(size)
