@@ -13,7 +13,7 @@ import torch.distributed as dist
 from .. import settings
 from ..engine.progress import Progress
 from ..memory import budget
-from ..memory.encoding_cache import keep_prompts_off_disk
+from ..memory.encoding_cache import keep_prompts_off_disk, remove_old_encodings
 from ..memory.weight_cache import CACHE
 from ..pipeline import needs, transformer
 from ..pipeline.encoding import Passage, embed
@@ -43,6 +43,7 @@ class Tasks:
         keep_prompts_off_disk()  # a worker cannot know whose they are
         for name, value in defaults.items():
             os.environ.setdefault(name, value)
+        remove_old_encodings()
         self.device = torch.device("cuda", 0) if gpu else torch.device("cpu")
         physical_cores = min(cores, psutil.cpu_count(logical=False) or cores)
         torch.set_num_threads(max(1, physical_cores // neighbours))
