@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..engine.kernels.kernel_set import KernelSet
-from ..engine.pictures.sizes import MAX_RATIO, MAX_SIDE, MULTIPLE
+from ..engine.pictures.sizes import MAX_RATIO, MULTIPLE
 from ..engine.size import Size
 from ..errors import KilnError
 from ..loaders.handles import VaeHandle
@@ -18,6 +18,7 @@ from ..memory.block_estimates import branch_bytes
 from ..memory.placement import Needs
 from . import nvfp4_steps
 from .job import Job
+from .request import MAX_SIDE
 from .workload import Workload
 
 Advice = Callable[[int], str]  # what would fit in that many bytes
