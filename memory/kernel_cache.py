@@ -40,7 +40,7 @@ class Verdict:
     in_use: bool
 
 
-_chosen: dict[object, KernelSet] = {}
+_chosen: dict[tuple[Target, str, frozenset[object], frozenset[object]], KernelSet] = {}
 
 
 def choose_kernels(
@@ -67,10 +67,17 @@ def choose_kernels(
     wanted = settings.forced_kernels(CHOICES) | given
     tuned = kernel_settings.tuned(target)
     key = (target, attention, frozenset(wanted.items()), frozenset(tuned.items()))
-    if key not in _chosen or not trial.graphs_are_loaded(target, _chosen[key]):
+    # A new check would compile again the one graph by which the others' loss shows, so all are looked at first.
+    if not all(trial.graphs_are_loaded(*each) for each in _compiled_for(device)):
+        _chosen.clear()
+    if key not in _chosen:
         with meanwhile or contextlib.nullcontext(), checks(target, progress) as checker:
             _chosen[key] = checker.choose(attention, wanted, tuned)
     return _chosen[key]
+
+
+def _compiled_for(device: torch.device) -> list[tuple[Target, KernelSet]]:
+    return [(target, kernels) for (target, *_), kernels in tuple(_chosen.items()) if target.device == device]
 
 
 def survey(device: torch.device, config: TransformerConfig, precision: str, progress: Progress) -> list[Verdict]:

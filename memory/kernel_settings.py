@@ -69,11 +69,15 @@ def tuned(target: Target) -> dict[str, str]:
     return sections.get(_device_section(target), {}) | sections.get(_model_section(target), {})
 
 
-def keep_tuned(target: Target, winners: Mapping[str, str]) -> None:
+def keep_tuned(target: Target, winners: Mapping[str, str | None]) -> None:
+    """None leaves a slot to the table again."""
     sections = _read()
     for slot, name in winners.items():
         section = _device_section(target) if slot in DEVICE_SLOTS else _model_section(target)
-        sections.setdefault(section, {})[slot] = name
+        if name is None:
+            sections.get(section, {}).pop(slot, None)
+        else:
+            sections.setdefault(section, {})[slot] = name
     _write(sections)
 
 

@@ -71,11 +71,15 @@ def run(args: argparse.Namespace) -> int:
     for race in tuner.races():
         print("", *_lines(race), sep="\n", flush=True)
         races.append(race)
-    kernel_settings.keep_tuned(target, {race.slot: race.winner for race in races})
+    # A default is not kept, so that a candidate which is unfit today takes over once it is mended.
+    winners = {race.slot: None if race.winner == race.default else race.winner for race in races}
+    kernel_settings.keep_tuned(target, winners)
 
     print(f"\nKept in {kernel_settings.path()}. `h3-kiln tune --reset` undoes that.")
-    if any(race.winner != race.default for race in races):
+    if any(winners.values()):
         print("Other kernels round differently, so a seed's picture may differ from before.")
+    elif any(race.faults for race in races):
+        print("Of the fit kernels, the defaults were the fastest. Mend the unfit ones, and tune again.")
     else:
         print("The defaults were already the fastest.")
     if os.environ.get(kernel_cache.SETTING):

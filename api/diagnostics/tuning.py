@@ -127,9 +127,8 @@ class Tuner:
         return self._block("bf16" if slot == "pointwise" else self._target.precision)
 
     def _attention(self, rows: int) -> Contender:
-        q, k, v = self._make.normal(rows, 3, self._config.num_attention_heads, self._config.attention_head_dim).unbind(
-            1
-        )
+        config = self._config
+        q, k, v = self._make.normal(rows, 3, config.num_attention_heads, config.attention_head_dim).unbind(1)
         return lambda kernels: functools.partial(kernels.attend, q, k, v)
 
     def _block(self, precision: str) -> Contender:
