@@ -42,9 +42,9 @@ def attend(
         return kernels.attend(q, k, v, key_bias(emphasis, len(k)))
     keys, values = k[emphasis.boosted], v[emphasis.boosted]
     result, log_sum = _with_log_sum(kernels.sdpa, q, k, v)
-    if replacement is not None or kernels.attention != "exact":
-        # Other people's kernels keep their denominator to themselves, so ours has run for that alone.
-        result.copy_(unweighted(q, k, v))
+    # Other people's kernels keep their denominator to themselves, so ours has had to run. Sage would only add time.
+    if replacement is not None:
+        result.copy_(replacement(q, k, v))
 
     again = emphasis.bias.expm1().log()
     largest = again.max()  # kept out of the kernel, which would round it to bf16

@@ -15,7 +15,13 @@ _NUMBER = r"[-+\u2212]?(?:[0-9]{1,20}(?:[.,][0-9]{0,20})?|\.[0-9]{1,20})(?:e[-+]
 _SPACED_NUMBER = r" (?:[-+\u2212][0-4](?:\.[0-9]{1,20})?|[0-2]?\.[0-9]{1,20})"
 # Between digits a colon is a time or a ratio, unless a sign follows it.
 _WEIGHT = re.compile(rf"(?:(?<![0-9]):|:(?=[-+\u2212]))({_NUMBER}|{_SPACED_NUMBER})(?![0-9]|[.,:][0-9])")
-_RATIO_OR_WEIGHT = re.compile(r"\([^()]{0,200}[0-9]:[0-4]\.[0-9]{1,3}\)")
+_RATIO_OR_WEIGHT = re.compile(r"\([^()]{0,200}(?:[0-9]:[0-4]\.[0-9]{1,3}|[A-Za-z][0-9]{1,3}:[0-5])\)")
+# As Chinese and Japanese keyboards and word processors write one, or a whole number after a space.
+_NEARLY_A_WEIGHT = re.compile(
+    r"\uff08[^()\uff08\uff09]{1,200}[:\uff1a] ?-?[0-5](?:[.\u3002][0-9]{1,3})?[)\uff09]"
+    r"|\([^()]{1,200}?(?:\uff1a ?-?|: ?[\u2013\u2014]|: )[0-5](?:\.[0-9])?\)"
+    r"|\([^()]{1,200}?[:\uff1a] ?-?[0-5](?:\.[0-9]{1,3})?\uff09"
+)
 
 
 @dataclass(frozen=True)
@@ -76,9 +82,12 @@ def parse_weights(prompt: str) -> WeightedText:
 
 def doubts(text: WeightedText) -> list[str]:
     """Warnings about what stayed text, and may have been meant as a weight."""
-    if not (match := _RATIO_OR_WEIGHT.search(text.text)):
-        return []
-    return [f"The prompt's {match[0]:.80} is taken as a ratio. For a weight, put a space before the colon."]
+    warnings = []
+    if match := _RATIO_OR_WEIGHT.search(text.text):
+        warnings.append(f"The prompt's {match[0]:.80} is taken as a ratio. For a weight, put a space before the colon.")
+    if match := _NEARLY_A_WEIGHT.search(text.text):
+        warnings.append(f"The prompt's {match[0]:.80} is taken as text. For a weight, type it as (hat:2) or (hat:-1).")
+    return warnings
 
 
 def _groups(prompt: str) -> list[_Group]:

@@ -50,6 +50,17 @@ def test_other_brackets_stay_text(prompt):
     assert (parsed.text, parsed.phrases, doubts(parsed)) == (prompt, (), [])
 
 
+@pytest.mark.parametrize(
+    "prompt", ["\uff08hat\uff1a1.4\uff09", "(hat\uff1a1.4)", "(hat:1.4\uff09", "(hat: 2)", "(hat:\u20131)", "(R2D2:2)"]
+)
+def test_what_is_nearly_a_weight_is_never_passed_over_in_silence(prompt):
+    try:
+        said = doubts(parse_weights(f"a {prompt}"))[0]
+    except KilnError as error:
+        said = str(error)
+    assert prompt in said
+
+
 def test_a_ratio_that_could_be_a_weight_stays_text_and_says_how_to_make_it_one():
     parsed = parse_weights("(route 66:1.4)")
     assert not parsed.phrases
