@@ -83,6 +83,12 @@ class Job:
         request = self.request
         if len(start) not in (1, request.batch_size):
             raise KilnError(f"start has {len(start)} pictures, and batch_size is {request.batch_size}. Set it to 1.")
+        if request.tile_size and start.mask is None and self.schedule.sigmas[0] == 1:
+            raise KilnError(
+                "tile_size refines a start, and at denoise 1 nothing is left of it: each tile would be a picture of its "
+                "own. Lower denoise, to 0.3 for example.",
+                "denoise",
+            )
         if start.latents is None:
             return
         channels = self.transformer.config.in_channels

@@ -38,11 +38,14 @@ def retouches(request: Request) -> bool:
 
 
 def idle_controls(request: Request) -> list[str]:
-    """A warning, if it sets controls of a masked edit and is none."""
+    """Warnings for the settings that it changes and has no use for."""
+    warnings = []
     idle = [name for name in MASK_CONTROLS if name in request.changed]
-    if retouches(request) or not idle:
-        return []
-    return [f"Without a mask or keep_unchanged, these have no effect: {', '.join(idle)}."]
+    if idle and not retouches(request):
+        warnings.append(f"Without a mask or keep_unchanged, these have no effect: {', '.join(idle)}.")
+    if "reference_size" in request.changed and not request.images:
+        warnings.append("Without pictures to edit, reference_size has no effect.")
+    return warnings
 
 
 def followed_name(request: Request) -> str:

@@ -293,6 +293,7 @@ def test_the_upscaler_gives_vllm_omnis_values(tmp_path):
         ({"draft_steps": 6}, "At least one must run at full size"),
         ({"nvfp4_steps": 7}, "nvfp4_steps is 7"),
         ({"tile_size": 64}, "tile_size refines a start"),
+        ({"tile_size": 64, "start": (CAT, None)}, "each tile would be a picture of its own"),
         ({"tile_size": 100, "start": (CAT, None)}, "multiple of 32"),
         ({"draft_steps": 3, "denoise": 0.5, "start": (CAT, None)}, "leaves 3 steps"),
         ({"denoise": 0.5}, "no start"),
