@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, hf_hub_url
-from huggingface_hub.file_download import http_get
+from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import build_hf_headers
 from tqdm import tqdm
 
@@ -222,7 +222,11 @@ def fetch(plan: Plan) -> None:
 
 
 def _link(plan: Plan, item: Item) -> None:
-    patiently(lambda: hf_hub_download(plan.repository, item.name, revision=plan.commit))
+    if are_symlinks_supported(item.stored_at.parent.parent):
+        patiently(lambda: hf_hub_download(plan.repository, item.name, revision=plan.commit))
+    else:  # as on Windows by default, where the library would copy the file and so need twice the room
+        item.path.parent.mkdir(parents=True, exist_ok=True)
+        item.stored_at.replace(item.path)
 
 
 def _transfer(plan: Plan, item: Item) -> None:

@@ -105,6 +105,13 @@ def test_the_official_set_is_only_what_is_needed_and_the_loaders_find_it(run, hu
     assert status == 0 and "Still to fetch: 0.00 MB" in said and not weights_sent(hub)
 
 
+def test_without_symbolic_links_each_file_is_stored_once(run, hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("h3_kiln.loaders.download.are_symlinks_supported", lambda folder: False)
+    assert run()[0] == 0
+    assert contents(ModelFolders().find("encoder", OFFICIAL).path) == {name: FILES[name] for name in NEEDED}
+    assert not list(tmp_path.rglob("blobs/*"))
+
+
 def test_one_part_goes_into_a_models_folder(run, tmp_path):
     assert run("--only", "transformer", "--models-dir", tmp_path / "models")[0] == 0
     found = ModelFolders({"diffusers": [tmp_path / "models/diffusers"]}).find("transformer", OFFICIAL).path
