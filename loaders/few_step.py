@@ -32,6 +32,11 @@ def sounds_few_step(name: str) -> bool:
     return _FEW_STEPS.search(name) is not None
 
 
+def published_as(title: str) -> str | None:
+    """The `spacing` of the published LoRA or merge that has this name. A style trained on top of one has another."""
+    return next((spacing for spacing, pattern in _PUBLISHED.items() if pattern.search(title)), None)
+
+
 def merged_into(location: Location, grid: Grid, metadata: Mapping[str, str]) -> str | None:
     """The `spacing` of the LoRA that the transformer is known to hold, or UNKNOWN if it only sounds like one."""
     if grid.steps != GRID_STEPS:  # it states its own schedule
@@ -39,9 +44,8 @@ def merged_into(location: Location, grid: Grid, metadata: Mapping[str, str]) -> 
     # What the metadata says comes before the name, which anyone may have changed.
     clues = [*_loras_saved_in(metadata), *titles(metadata), location.path.name]
     for clue in clues:
-        for spacing, pattern in _PUBLISHED.items():
-            if pattern.search(clue):
-                return spacing
+        if spacing := published_as(clue):
+            return spacing
     return UNKNOWN if any(map(sounds_few_step, clues)) else None
 
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 
 from ..checksums import measure
-from ..few_step import UNKNOWN, sounds_few_step, titles
+from ..few_step import UNKNOWN, published_as, sounds_few_step, titles
 from ..safetensors.header import File
 from .source import Source
 
@@ -21,10 +21,9 @@ def few_step_of(source: Source) -> str | None:
     """The `spacing` that the LoRA needs; UNKNOWN if it only sounds like a few-step one; None for any other."""
     if source.file and (spacing := _published(source.file)):
         return spacing
-    title = " ".join(titles(source.metadata)).lower()
-    if "pdmd" in title:
-        # The video model's LoRA is also passed round under the image model's name, but keeps its "2nfe".
-        return "pdmd_image" if "image" in title and "nfe" not in title else "pdmd_video"
+    title = " ".join(titles(source.metadata))
+    if spacing := published_as(title):
+        return spacing
     return UNKNOWN if sounds_few_step(f"{source.name} {title}") else None
 
 

@@ -230,6 +230,7 @@ def test_no_layer_of_the_transformer_is_left_out(trained, base, tmp_path):
         ("renamed", "minimax_h3_pdmd_2nfe_comfyui", "pdmd_video"),
         ("renamed", "MiniMax-H3-Image-pDMD-2steps", "pdmd_image"),
         ("MiniMax-H3-Image-pDMD-2steps", "", "unknown"),
+        ("style", "watercolour, works with pDMD", "unknown"),
         ("fast_4-step", "", "unknown"),
         ("cat_1004steps", "", None),
         ("cat_step_00002", "", None),

@@ -108,7 +108,7 @@ def test_patches_are_taken_as_a_node_hands_them_over(served, expected, tmp_path)
 
 
 def test_a_few_step_lora_brings_its_sigmas_to_the_simple_scheduler(served, plain, expected):
-    path = save_lora(served, "few.safetensors", metadata={"modelspec.title": "pDMD image"})
+    path = save_lora(served, "few.safetensors", metadata={"modelspec.title": "MiniMax-H3-Image-pDMD-2steps"})
     few_step = loader(LOADERS[0], path.name, 1)
     assert distance(latent_of(served, patched(few_step, steps=2)), expected((path, 1))) < 0.01
     assert torch.equal(latent_of(served, with_the_packs_sampler(patched(few_step))), expected((path, 1)))
