@@ -12,7 +12,7 @@ from .settings import read_settings
 from .source import Source
 from .targets import ADALN, GATE_FIRST, HEADS, QKV, VALUE_FIRST, Target
 
-_ENCODER_KEY = re.compile(r"lora_te|text_encoder|te\d?\.")
+ENCODER_KEY = re.compile(r"lora_te|text_encoder|te\d?\.")
 _AUDIO_LAYER = re.compile(r"audio_(patch_proj|out|proj_in|proj_out)$")
 _TRAINED_ON_IT = "Use a LoRA that was trained on MiniMax-H3-Image."
 
@@ -41,7 +41,7 @@ def contents_of(source: Source, warn: Callable[[str], None]) -> Contents:
     unknown = [layer.name for layer in layers if not layer.target]
     for name in unknown:
         # The video model's audio layers have no part in a picture.
-        if not _ENCODER_KEY.match(name) and not _AUDIO_LAYER.search(name):
+        if not ENCODER_KEY.match(name) and not _AUDIO_LAYER.search(name):
             raise _no_such_layer(source.name, name)
     if strays:
         warn(f"{source.name} has {len(strays)} tensors that belong to no layer, such as {strays[0]:.120}.")
@@ -49,7 +49,7 @@ def contents_of(source: Source, warn: Callable[[str], None]) -> Contents:
     scaled = [replace(layer, scale=settings.scales.get(layer, 1.0)) for layer in known]
     if settings.gate_first:
         scaled = [replace(layer, target=str(layer.target).replace(VALUE_FIRST, GATE_FIRST)) for layer in scaled]
-    return Contents(scaled, sum(bool(_ENCODER_KEY.match(name)) for name in unknown), settings.config)
+    return Contents(scaled, sum(bool(ENCODER_KEY.match(name)) for name in unknown), settings.config)
 
 
 def _refuse_model_files(source: Source) -> None:

@@ -19,7 +19,7 @@ from comfy_execution.utils import get_executing_context
 
 from ...errors import KilnError
 from ...loaders.find import Location
-from ...loaders.lora.contents import check_fit, check_order, contents_of
+from ...loaders.lora.contents import ENCODER_KEY, check_fit, check_order, contents_of
 from ...loaders.lora.keys import ALPHA, LOKR, MAGNITUDE, Layer
 from ...loaders.lora.recognition import few_step_of
 from ...loaders.lora.source import Source
@@ -88,6 +88,9 @@ def install() -> None:
         check_order(source.name, contents.layers, "auto")
         patches = load_lora(_with_comfyuis_names(source, contents.layers), to_load, *args, **kwargs)
         if contents.encoder_layers:
+            # ComfyUI's own CLIP takes these, by ComfyUI's own rules.
+            for_encoder = {key: tensor for key, tensor in lora.items() if ENCODER_KEY.match(key)}
+            patches |= load_lora(for_encoder, to_load, *args, **kwargs)
             patches[ENCODER_PATCH] = ("diff", ())
         return patches
 

@@ -33,7 +33,8 @@ class _Config(comfy.supported_models_base.BASE):
     def __init__(self, handle: TransformerHandle) -> None:
         super().__init__({})
         self.grid: Grid = handle.grid
-        self.unet_config = {"disable_unet_model_creation": True}
+        # FreeU reads the width as it patches.
+        self.unet_config = {"disable_unet_model_creation": True, "model_channels": handle.config.hidden_size}
         self.sampling_settings = {"multiplier": 1}
         channels = handle.config.in_channels
         self.latent_format = comfy.latent_formats.MiniMaxH3Video()  # the same latent space, with colours for previews

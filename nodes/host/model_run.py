@@ -234,6 +234,7 @@ def outer_sample(
     patcher: Patcher = guider.model_patcher
     progress = CoreNodeProgress()
     model_changes.check_for_core(patcher, progress.warn)
+    _check_one_model(guider)
     _leave_out_compiling(guider.model_options)
     handle = patcher.transformer()
     request = patcher.model.request
@@ -276,6 +277,13 @@ def outer_sample(
     return result
 
 
+def _check_one_model(guider: Any) -> None:
+    """The run holds one set of weights, so a second model would get the first one's LoRAs."""
+    other = getattr(guider, "uncond_model_patcher", guider.model_patcher)
+    if other is not guider.model_patcher and guider.cfg != 1 and other.model is guider.model_patcher.model:
+        refuse("guides with two versions of the model, and H3 Kiln runs one at a time", "Use CFG Guider.")
+
+
 def _leave_out_compiling(model_options: Mapping[str, Any]) -> None:
     """TorchCompileModel would trace the streaming of weights too. These options are the run's own copy."""
     wrappers = model_options.get("transformer_options", {}).get("wrappers", {})
@@ -289,6 +297,10 @@ def _check_latent(latent: Tensor, handle: TransformerHandle) -> None:
 
 def _schedule(sigmas: Tensor, request: Request, handle: TransformerHandle, progress: Progress) -> Schedule:
     """The sampler's sigmas, falling and each once. Some samplers repeat them, or climb them to invert a picture."""
+    if len(sigmas) and sigmas.min() > 1:
+        raise KilnError(
+            f"The sigmas end at {float(sigmas.min()):g}, and this model's lie between 1 and 0. Use Basic Scheduler."
+        )
     distinct = {round(sigma, 5): float32(sigma) for sigma in sigmas.clamp(0, 1).tolist()}
     falling = sorted(distinct.values(), reverse=True)
     if not 2 <= len(falling) <= MAX_SIGMAS:
