@@ -16,6 +16,7 @@ from ..pipeline import record as records
 from ..pipeline.pictures import outputs
 from ..pipeline.pictures.photo import Photo
 from ..pipeline.record import Record
+from .folder import source_texts
 from .host import folders
 from .host.node import Node, watch
 from .host.progress import NodeProgress
@@ -88,6 +89,7 @@ class H3KilnSave(Node):
         if format == "jpeg" and images.shape[-1] in (2, 4):
             raise KilnError("The pictures have alpha, which a JPEG cannot hold. Choose png or webp.")
         graph = {"prompt": cls.hidden.prompt, **(cls.hidden.extra_pnginfo or {})}
+        source = source_texts()
         delivery = watch().delivery
         warnings: list[str] = []  # the pool's threads do not know the running node
 
@@ -98,7 +100,8 @@ class H3KilnSave(Node):
             delivered = delivery.add(picture, record) if delivery else None
             if not folders.saves_metadata():
                 return outputs.write(picture, format, quality, {}, warnings.append)
-            return delivered or outputs.write(picture, format, quality, records.texts(record, graph), warnings.append)
+            texts = records.texts(record, graph) | source
+            return delivered or outputs.write(picture, format, quality, texts, warnings.append)
 
         # Before the work, so that a bad prefix is refused at once.
         paths = _paths(filename_prefix, safe(name), size, own_records)

@@ -126,12 +126,12 @@ def output_place(prefix: str, size: Size = NO_SIZE, numbered: bool = True) -> Pl
     return Place(folder, stem, counter, subfolder)
 
 
-def saved_names(prefix: str) -> set[str]:
-    """The stems, casefolded, of the pictures that lie where Save Image would write with this prefix and a name."""
+def saved_pictures(prefix: str) -> list[Path]:
+    """The pictures that lie where Save Image would write with this prefix and a name."""
     subfolder, _ = _split(prefix)
     pattern = re.sub("%seed%|%width%|%height%", "*", glob.escape(subfolder))
     found = Path(folder_paths.get_output_directory()).glob(os.path.join(pattern, "*"))
-    return {path.stem.casefold() for path in found if path.suffix.lower() in SUFFIXES}
+    return [path for path in found if path.suffix.lower() in SUFFIXES]
 
 
 def input_pictures() -> list[str]:
