@@ -177,6 +177,23 @@ def test_a_patch_that_cannot_be_honoured_is_named(served, refused, says):
     assert says in served.run(patched(refused, patch("a note"))).error
 
 
+def test_two_versions_of_the_model_and_another_models_sigmas_are_refused(served):
+    def error(second, sigmas):
+        nodes = patched(patch("a note"))
+        conditionings = {"positive": ["text", 0], "negative": ["text", 0]}
+        nodes["guider"] = node("DualModelGuider", model=["model", 0], model_negative=second, cfg=2, **conditionings)
+        nodes["noise"] = node("RandomNoise", noise_seed=0)
+        nodes["euler"] = node("KSamplerSelect", sampler_name="euler")
+        nodes["sigmas"] = node("ManualSigmas", sigmas=sigmas)
+        links = {name: [name, 0] for name in ("noise", "guider", "sigmas")}
+        nodes["sampler"] = node("SamplerCustomAdvanced", sampler=["euler", 0], latent_image=["empty", 0], **links)
+        return served.run(nodes).error
+
+    assert error(["model", 0], "1, 0") is None
+    assert "two versions of the model" in error(["patch0", 0], "1, 0")
+    assert "sigmas end at 3" in error(["model", 0], "14, 3")
+
+
 def test_nodes_that_need_the_weights_are_refused_by_name(served):
     model = {"model": ["model", 0]}
     hooks = node("CreateHookLora", lora_name="hook.safetensors", strength_model=1, strength_clip=1)

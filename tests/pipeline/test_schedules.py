@@ -301,7 +301,7 @@ def test_the_upscaler_gives_vllm_omnis_values(tmp_path):
         ({"start": ({"samples": torch.zeros(1, 4, 8, 8)}, None)}, "start is a latent of another model"),
         ({"start": ({"samples": torch.zeros(1, 24, 5, 4, 4)}, None)}, "start is a latent of another model"),
         ({"start": ({"samples": torch.zeros(1, 24, 1, 8, 8)}, None)}, "start is a latent of 128x128 pixels"),
-        ({"start": (CAT, LEFT[:, :32])}, "mask is 64x32 but start is 64x64"),
+        ({"start": (CAT, LEFT[:, :32])}, "mask is 64x32 and start is 64x64"),
         ({"start": (CAT, 0 * LEFT)}, "mask is empty"),
         ({"start": (CAT.repeat(2, 1, 1, 1), None), "batch_size": 3}, "start has 2 pictures"),
     ],
