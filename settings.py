@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .errors import SettingError
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 DEFAULT_CACHE_GB = 60
 
 

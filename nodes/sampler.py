@@ -25,7 +25,7 @@ def _inputs() -> list[io.Input]:
             "conditioning",
             [ConditioningType, io.Conditioning],
             lazy=True,
-            tooltip="From H3 Kiln Encode or Load Conditioning, or core's CONDITIONING for this model.",
+            tooltip="From H3 Kiln Encode or Load Conditioning, or ComfyUI's CONDITIONING for this model.",
         ),
         setting("width", step=1),
         setting("height", step=1),

@@ -2,7 +2,6 @@
 
 import comfy.model_management
 import comfy.utils
-import torch
 from comfy.cli_args import LatentPreviewMethod, args
 from comfy_execution.utils import get_executing_context
 from PIL import Image
@@ -20,11 +19,6 @@ def list_index() -> int:
     if context is None or context.list_index is None:
         return 0
     return context.list_index
-
-
-def to_image(pixels: torch.Tensor) -> torch.Tensor:
-    """ComfyUI's IMAGE from 8-bit pixels."""
-    return pixels.float().div_(255)
 
 
 class NodeProgress(Progress):

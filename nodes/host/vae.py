@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 import torch
 
-from ...engine.pictures.references import MIN_SIDE, to_images
+from ...engine.pictures.references import MIN_SIDE, to_floats, to_images
 from ...engine.size import Size
 from ...errors import KilnError
 from . import model_management
-from .progress import CoreNodeProgress, to_image
+from .progress import CoreNodeProgress
 from .stand_ins import DeviceChoice, missing_part
 
 if TYPE_CHECKING:  # it imports diffusers, and ComfyUI imports this file as it starts
@@ -62,7 +62,7 @@ class KilnVae:
         for note in kernels.notes:
             progress.warn(note)
         decoded = vae_stages.decode(self.handle, latents.float().cpu(), size, stage, kernels, self.device, progress)
-        return to_image(model_management.to_intermediate(decoded.pixels))
+        return to_floats(model_management.to_intermediate(decoded.pixels))
 
     def encode_tiled(self, pixels: torch.Tensor, **tiling: object) -> torch.Tensor:
         _explain_tiling()
