@@ -154,6 +154,7 @@ def test_the_device_selectors_pass_everything_on(served):
     [
         (node("PerturbedAttentionGuidance", scale=3), "A guidance node patches attn1"),
         (node("TomePatchModel", ratio=0.3), "TomePatchModel (node patch0) patches attn1"),
+        (node("FreeU_V2", b1=1.3, b2=1.4, s1=0.9, s2=0.2), "FreeU_V2 (node patch0) patches output_block"),
         (node("TorchCompileModel", backend="inductor"), "TorchCompileModel (node patch0) is left out"),
     ],
 )

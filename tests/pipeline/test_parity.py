@@ -114,10 +114,10 @@ def test_nf4_is_not_bf16(plain):
     assert 0.01 < oracle.distance(a, b) < 0.5
 
 
-def test_a_long_prompt_is_cut_as_in_stock_with_a_warning(served, plain):
-    prompt = "red blue " * 2100
+def test_the_longest_prompt_is_stocks_and_one_that_stock_would_cut_is_refused(served, plain):
+    assert "has 4,097 tokens" in served.run(graph(prompt="red" + " blue" * 4095)).error
+    prompt = "red" + " blue" * 4094
     result = served.run(graph(prompt=prompt, encoder="bf16", kernels="reference"))
-    assert "was cut to the first 4096" in result.text
     assert np.array_equal(np.array(result.images[0]), oracle.run(oracle.stock(plain), prompt)[0])
 
 
@@ -140,17 +140,17 @@ def test_fast_blending_has_no_step_where_overlaps_cross(plain):
     flat = [[torch.full((256, 256), value) for value in row] for row in ((0.0, 0.0), (1.0, 0.0))]
     stock = vae._stitch_tiles(flat, [64], [64])
     ours = torch.zeros(448, 448)
-    for row, (y, down) in zip(flat, tiles.ramps(vae, 448), strict=True):
-        for tile, (x, across) in zip(row, tiles.ramps(vae, 448), strict=True):
-            ours[y : y + 256, x : x + 256] += tile * torch.outer(down, across)
+    for row, down in zip(flat, tiles.ramps(vae, 448, CPU), strict=True):
+        for tile, across in zip(row, tiles.ramps(vae, 448, CPU), strict=True):
+            ours[down.pixels, across.pixels] += tile * torch.outer(down.weights, across.weights)
     steps = [max(image.diff(dim=axis).abs().max() for axis in (0, 1)) for image in (stock, ours)]
     assert steps[0] > 0.9
     assert steps[1] <= 1 / 64 + 1e-6
     stock[192:256, 192:256] = ours[192:256, 192:256]
     assert torch.allclose(stock, ours, atol=1e-6)
     for length in range(16, 1600, 16):
-        total, ramps = torch.zeros(length), tiles.ramps(vae, length)
-        for start, weight in ramps:
-            total[start : start + len(weight)] += weight
+        total, ramps = torch.zeros(length), tiles.ramps(vae, length, CPU)
+        for ramp in ramps:
+            total[ramp.pixels] += ramp.weights
         assert torch.allclose(total, torch.ones(length))
         assert tiles.count(length, 16) == len(ramps)
