@@ -54,7 +54,12 @@ def convert(workflow: object, folders: ModelFolders, missing: Collection[str] = 
     rewrite(changes)
 
     staying = [f"{node} stays, since {reason}." for node, reason in selection.left.items()]
-    notes = [*_verdict(found, files_checked=bool(folders.folders)), _summary(changes), *_few(staying)]
+    moved = [
+        f"{each.node} was set to the CPU. The pack's encoder runs on the GPU, and is streamed if it does not fit."
+        for each in distinct
+        if each.setting("device") == "cpu"
+    ]
+    notes = [*_verdict(found, files_checked=bool(folders.folders)), _summary(changes), *_few([*staying, *moved])]
     return Conversion(copy, not found, notes)
 
 

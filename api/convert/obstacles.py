@@ -15,6 +15,7 @@ _REFUSED = {
     Load.MODEL: {
         r"Model(Merge|Save).*|(ImageOnly)?CheckpointSave": "needs the model's weights. Run it on the built-in loader",
         r"TrainLoraNode": "trains the model. Run it on the built-in loader",
+        r"ModelComputeDtype": f"asks for arithmetic other than bf16. {_REMOVE}",
         r"MultiGPU_WorkUnits": "copies the model. Use H3 Kiln Cluster with the H3 Kiln Sampler",
         r"MiniMax(ChunkFeedForward|LowVRAMAttention|H3MemoryEfficientSageAttentionPatch)": (
             f"patches the built-in model's own layers. {_REMOVE}"
@@ -27,7 +28,10 @@ _REFUSED = {
         "|".join(ENHANCERS): "needs a whole language model. Give it a Load CLIP of its own",
     },
     Load.VAE: {r"VAESave": "needs the VAE's weights. Run it on the built-in loader"},
-    Load.CONDITIONING: {r"ControlNet.*Apply.*|GLIGEN.*Apply": f"adds a control that this model cannot use. {_REMOVE}"},
+    Load.CONDITIONING: {
+        r"ControlNet.*Apply.*|GLIGEN.*Apply": f"adds a control that this model cannot use. {_REMOVE}",
+        r"CreateHook(Lora|ModelAsLora).*": "makes a hook. Use Load LoRA",
+    },
 }
 
 
@@ -44,9 +48,16 @@ def refused_nodes(nodes: list[Node], selection: Selection) -> Iterator[Obstacle]
     fed[Load.CONDITIONING] = upstream(selection.samplers, [Load.CONDITIONING])
     for node in nodes:
         for load, refusals in _REFUSED.items():
-            if node.active and node in fed[load]:
+            if node in fed[load] and _acts(node):
                 reasons = [reason for pattern, reason in refusals.items() if re.fullmatch(pattern, node.kind[:100])]
                 yield from (Obstacle(f"{node} {reason}.", node) for reason in reasons)
+
+
+def _acts(node: Node) -> bool:
+    """ComfyUI runs only what saves, or leads to something else."""
+    if node.kind == "ModelComputeDtype" and node.value("dtype", 0) in ("default", "bf16"):
+        return False
+    return node.active and (bool(node.outputs) or node.kind.endswith("Save"))
 
 
 def missing_nodes(nodes: list[Node], selection: Selection, missing: Collection[str]) -> Iterator[Obstacle]:

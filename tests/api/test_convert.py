@@ -216,6 +216,20 @@ def test_it_says_first_that_it_will_not_run_and_marks_the_nodes_at_fault(form):
     assert json.dumps(conversion.workflow).count("WILL NOT RUN") == 2
 
 
+@pytest.mark.parametrize(("dtype", "used", "runs"), [("fp16", True, False), ("bf16", True, True), ("fp16", False, True)])
+def test_only_a_node_that_would_act_is_an_obstacle(dtype, used, runs):
+    graph = builtin.api() | {"20": node("ModelComputeDtype", model=["4", 0], dtype=dtype)}
+    if used:
+        next(each for each in graph.values() if each["class_type"] == "KSampler")["inputs"]["model"] = ["20", 0]
+    assert convert(graph, NOWHERE).runs == runs
+
+
+def test_an_encoder_that_leaves_the_cpu_is_named():
+    graph = builtin.api()
+    graph["2"]["inputs"]["device"] = "cpu"
+    assert "CLIPLoader 2 was set to the CPU" in convert(graph, NOWHERE).notes[-1]
+
+
 def test_a_bypassed_node_is_no_obstacle_and_a_bypassed_loader_stays_so():
     workflow = builtin.canvas(builtin.api(clip=["20", 0]) | {"20": node("CLIPSetLastLayer", clip=["4", 1])})
     by_id(workflow, 20)["mode"] = by_id(workflow, 1)["mode"] = 4
