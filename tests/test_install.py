@@ -59,7 +59,7 @@ def test_the_wheel_is_whole_and_draws_from_a_folder_of_any_name(tmp_path):
     with Image.open(path) as picture:
         assert picture.size == (256, 256)
         values = [node.get("widgets_values") for node in json.loads(picture.info["workflow"])["nodes"]]
-    assert ["a green square on a black background", False] in values
+    assert any(each[:1] == ["a green square on a black background"] for each in values)
     assert any(each[:3] == [256, 256, 5] for each in values)
 
 

@@ -126,7 +126,7 @@ def test_the_list_sampler_spreads_a_list_and_the_sampler_points_to_it(site, plai
 def test_a_clusters_sampler_refuses_before_encode_runs(site, sharded, sampler):
     link(site.comfy.base / "models/diffusers/sharded", sharded)
     for name, changes, says in (
-        ("sampler", {"width": 8192, "height": 8192}, "at most 24 MP"),
+        ("sampler", {"width": 16384, "height": 16384}, "at most 100 MP"),
         ("sampler", {"width": 0}, "follows Picture 1, but there is none"),
         ("transformer", {"model": "sharded"}, "Choose the same model in both loaders"),
     ):

@@ -71,6 +71,7 @@ def test_cancel_is_heard_at_every_layer_block_and_tile(plain, empty_cache, kerne
 def test_a_saved_png_gives_its_picture_again(served):
     first = served.run(graph(seed=2**63 + 5, width=120, height=90)).images[0]
     served.post("/free", {"free_memory": True})
+    served.run(graph(seed=1))  # ComfyUI frees between two jobs, which may be after this one
     again = served.run(json.loads(first.info["prompt"]))
     assert "sampler" not in again.cached
     assert again.images[0].tobytes() == first.tobytes()

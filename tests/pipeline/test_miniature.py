@@ -13,6 +13,7 @@ from shapes import PROMPTS, Scene, judge
 
 from h3_kiln import Kiln
 from h3_kiln.engine.progress import Progress
+from h3_kiln.pipeline.notes import notes_on
 from h3_kiln.pipeline.request import Request
 
 
@@ -67,4 +68,4 @@ def test_previews_have_the_pictures_colours_and_a_large_canvas_gets_a_note():
         result = make(ROOT / "miniature", prompt, encoder="nf4", progress=(watching := Watching()), **SIZE)
         picture = np.array(result.images[0].resize(watching.last.size, Image.Resampling.BOX), int)
         assert np.abs((np.array(watching.last) - picture).mean((0, 1))).max() < 14 and not result.warnings
-    assert "draws at 256x256" in result.job.replace(request=Request()).notes[0]
+    assert "draws at 256x256" in notes_on(result.job.replace(request=Request()))[0]
