@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import sys
@@ -19,7 +20,7 @@ _NEEDED = {
     "diffusers": ("MiniMaxH3ImageTransformer2DModel", "AutoencoderKLMiniMaxH3Image", "MiniMaxH3ImageBlocks"),
     "bitsandbytes": ("matmul_4bit",),
 }
-_importing = threading.RLock()  # a health check and a prompt may both come first
+_import_lock = threading.RLock()  # a health check and a prompt may both come first
 _owns_process = False
 
 
@@ -32,18 +33,36 @@ def version(name: str) -> str:
 
 
 def own_the_process() -> None:
-    """Says that no other code here uses diffusers or transformers, so they need not know of bitsandbytes.
+    """Says that no other program runs in this process, which allows two savings at the start.
 
-    Only an nf4 encoder needs it, but they would import it, and it imports torch's compiler, which takes seconds.
+    diffusers and transformers need not know of bitsandbytes, which takes seconds to import and which only an nf4
+    encoder needs. And `importing` may change how garbage is collected.
     """
     global _owns_process
     _owns_process = True
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For large imports, which spend a fifth of their time collecting garbage among objects that all stay.
+
+    Use it only before any weight is read: what exists at its end is never collected.
+    """
+    if not _owns_process or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # so that later collections pass over them too
+        gc.enable()
+
+
 @functools.cache
 def require() -> None:
     """Call this before importing any module that uses diffusers or transformers."""
-    with _importing:
+    with _import_lock, importing():
         _import("huggingface_hub")
         # A broken bitsandbytes would take diffusers down with it.
         unwanted = _owns_process or not _bitsandbytes_works()
@@ -54,7 +73,7 @@ def require() -> None:
 
 @functools.cache
 def bitsandbytes() -> ModuleType:
-    with _importing, _offline():
+    with _import_lock, _offline():
         return _import("bitsandbytes")
 
 

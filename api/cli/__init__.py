@@ -33,7 +33,8 @@ def build_parser(chosen: Sequence[str]) -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a flag is added.
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         if name in chosen:
-            module = importlib.import_module(f".{name}", __package__)
+            with libraries.importing():
+                module = importlib.import_module(f".{name}", __package__)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

@@ -1,5 +1,6 @@
 """`h3-kiln generate` and `doctor`, and the command from a plain clone."""
 
+import gc
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from install import ROOT
 from running import make
 from server import free_port
 
+from h3_kiln import libraries
 from h3_kiln.api.lists.batch import Batch
 
 
@@ -136,3 +138,26 @@ def test_the_command_runs_from_a_clone_of_any_name_and_stays_light(tmp_path):
         assert "--stall-seconds" in run.stdout, run.stderr
     run = subprocess.run([sys.executable, "-S", clone, "doctor"], capture_output=True, text=True)
     assert run.returncode == 1 and "torch is not installed. Install" in run.stdout
+
+
+AS_A_PROGRAM = """
+import gc, runpy, sys
+try:
+    runpy.run_path(sys.argv.pop(1), run_name="__main__")
+except SystemExit as end:
+    print(end.code, "bitsandbytes" in sys.modules, gc.isenabled(), gc.get_freeze_count() > 0)
+"""
+
+
+def test_the_command_imports_only_what_its_job_needs_and_collects_garbage_afterwards(sharded, tmp_path):
+    job = ["generate", "a cat", *TINY, "--model", sharded, "--encoder-precision", "bf16", "-o", tmp_path]
+    run = subprocess.run([sys.executable, "-c", AS_A_PROGRAM, ROOT, *map(str, job)], capture_output=True, text=True)
+    status, has_bitsandbytes, collects, froze = run.stdout.split()[-4:]
+    assert (status, has_bitsandbytes, collects, froze) == ("0", "False", "True", "True"), run.stderr
+
+
+def test_inside_another_program_importing_leaves_the_garbage_collector_alone():
+    frozen = gc.get_freeze_count()
+    with libraries.importing():
+        assert gc.isenabled()
+    assert gc.get_freeze_count() == frozen
