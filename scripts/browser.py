@@ -18,7 +18,7 @@ READY = "window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensio
 AWAIT_ENDING = """() => {
   window.ending = undefined;
   for (const event of ["execution_success", "execution_error"])
-    app.api.addEventListener(event, ({detail}) => (window.ending ??= detail), {once: true});
+    app.api.addEventListener(event, ({detail}) => (window.ending ??= {...detail}), {once: true});
 }"""
 
 

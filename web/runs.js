@@ -62,11 +62,16 @@ function receive(event, detail) {
   if (owners.length) redraw();
 }
 
-// ComfyUI blames the node that raised an error. This runs before its own listeners, so that they mark the right one.
-function moveBlame({ detail }) {
-  if (fault?.prompt_id !== detail.prompt_id) return;
-  detail.node_id = fault.source;
-  detail.node_type = fault.source_type;
+// ComfyUI blames the node that raised an error. The message is corrected before it is dispatched, since no listener of
+// ours could run before ComfyUI's own.
+function moveBlame() {
+  const dispatch = api.dispatchCustomEvent;
+  api.dispatchCustomEvent = function (event, detail) {
+    if (event === "execution_error" && fault && fault.prompt_id === detail.prompt_id) {
+      detail = { ...detail, node_id: fault.source, node_type: fault.source_type };
+    }
+    return dispatch.call(this, event, detail);
+  };
 }
 
 function watchQueueing() {
@@ -128,7 +133,7 @@ app.registerExtension({
     watchQueueing();
     for (const event of Object.keys(HANDLERS)) api.addEventListener(event, ({ detail }) => receive(event, detail));
     api.addEventListener("h3-kiln.fault", ({ detail }) => (fault = detail));
-    api.addEventListener("execution_error", moveBlame, { capture: true });
+    moveBlame();
 
     for (const board of allBoards()) {
       for (const [job, ended] of Object.entries(board.jobs)) if (!ended) interrupted.add(job);
