@@ -19,7 +19,7 @@ RECORD = ROOT / "tests/frozen/nodes.json"
 SETTINGS = ROOT / "docs/settings.md"
 WIDGETS = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 # These lists follow the machine's files.
-LISTINGS = ("model", "lora", "file")
+LISTINGS = ("model", "lora", "file", "image")
 ORDER = (
     "EncoderLoader",
     "TransformerLoader",
