@@ -48,9 +48,12 @@ class Start:
 
 def measure_start(encoder_precision: str) -> Start:
     """Call it in a new process."""
-    from h3_kiln import Kiln, libraries
+    from h3_kiln import libraries
 
     libraries.own_the_process()  # as the command does
+    with libraries.importing():
+        from h3_kiln import Kiln
+
     first_seen: dict[str, float] = {}
 
     def note(stage: str, done: int, total: int) -> None:
