@@ -85,8 +85,8 @@ class Job:
             raise KilnError(f"start has {len(start)} pictures, and batch_size is {request.batch_size}. Set it to 1.")
         if request.tile_size and start.mask is None and self.schedule.sigmas[0] == 1:
             raise KilnError(
-                "tile_size refines a start, and at denoise 1 nothing is left of it: each tile would be a picture of its "
-                "own. Lower denoise, to 0.3 for example.",
+                "tile_size refines a start, and at denoise 1 nothing is left of it: each tile would be a picture of "
+                "its own. Lower denoise, to 0.3 for example.",
                 "denoise",
             )
         if start.latents is None:

@@ -85,9 +85,11 @@ def test_tables_that_could_be_misread():
             read(text)
 
 
-@pytest.mark.parametrize("line", ["a cat\n", '{"prompt": "a cat"}\n', "prompt,a\n"])
-def test_a_file_at_the_limit_gives_its_first_line_at_once(line):
-    data = line.encode() * (63_900_000 // len(line))
+@pytest.mark.parametrize(
+    ("header", "line"), [("", "a cat\n"), ("", '{"prompt": "a cat"}\n'), ("prompt,seed\n", "a cat,1\n")]
+)
+def test_a_file_at_the_limit_gives_its_first_line_at_once(header, line):
+    data = header.encode() + line.encode() * (63_900_000 // len(line))
     tracemalloc.start()
     started = time.process_time()
     assert next(read_prompts(data, "-", None, pytest.fail)).fields["prompt"]

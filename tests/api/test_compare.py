@@ -57,7 +57,7 @@ def test_every_combination_is_made_with_each_model_in_one_run_and_carries_on(
     words = "-f", tmp_path / "list.txt", "--vary", "steps=2,1", "--vary", "precision=bf16,int8"
     run = compare(*words)
     assert run.status == 0
-    assert order == ["bf16"] * 5 + ["int8"] * 5  # with one picture to warm each up
+    assert order == ["bf16"] * 6 + ["int8"] * 6  # with one picture to warm up each prompt's length
     assert [row["settings"] for row in run.rows] == [
         {"prompt": prompt, "steps": steps, "precision": precision}
         for prompt in ("a cat", "a dog")

@@ -216,7 +216,9 @@ def test_it_says_first_that_it_will_not_run_and_marks_the_nodes_at_fault(form):
     assert json.dumps(conversion.workflow).count("WILL NOT RUN") == 2
 
 
-@pytest.mark.parametrize(("dtype", "used", "runs"), [("fp16", True, False), ("bf16", True, True), ("fp16", False, True)])
+@pytest.mark.parametrize(
+    ("dtype", "used", "runs"), [("fp16", True, False), ("bf16", True, True), ("fp16", False, True)]
+)
 def test_only_a_node_that_would_act_is_an_obstacle(dtype, used, runs):
     graph = builtin.api() | {"20": node("ModelComputeDtype", model=["4", 0], dtype=dtype)}
     if used:

@@ -699,7 +699,7 @@ CASES = {
     "size": ([], {"width": 96, "height": 32, "min_canvas": 96, "seed": 6, "kernels": "reference"}),
     "sigmas": ([], {"sigmas": "1,0.7,0.3,0", "nvfp4_steps": 1}),
     "spacing": ([], {"spacing": "pdmd_video"}),
-    "tiles": (["start"], {"denoise": 0.6, "tile_size": 64}),
+    "tiles": (["start"], {"tile_size": 64}),
     "inpainting": (["start", "mask"], {"denoise": 0.6}),
     "masked": (["image", "mask"], {"margin": 16, "grow": 4, "feather": 6, "match_colour": True, "reference_size": 96}),
     "found mask": (["image"], {"keep_unchanged": True}),
@@ -722,7 +722,11 @@ def test_each_setting_reaches_every_door(inside, alone, kiln, sharded, tmp_path,
     paths = {role: f"{role}.png" for role in roles}
     for role, picture in pictures.items():
         picture.save(paths[role])
-    usual = {"seed": 5, "min_canvas": 32, "steps": 2} | ({} if roles else {"width": 64, "height": 64})
+    usual = {"seed": 5, "min_canvas": 32} | ({} if roles else {"width": 64, "height": 64})
+    if case != "sigmas":
+        usual["steps"] = 2
+    if case == "tiles":
+        usual["denoise"] = 0.6
 
     def from_the_class(settings):
         given = {"images" if role == "image" else role: path for role, path in paths.items()}
