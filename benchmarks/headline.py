@@ -66,7 +66,7 @@ def ours(server: Comfy, prompt: str, lora: bool = False, **settings: object) -> 
         nodes["lora"] = node("H3KilnLoRA", transformer=["transformer", 0], lora="style.safetensors", strength=1.0)
         nodes["sampler"]["inputs"]["transformer"] = ["lora", 0]
     started = time.time()
-    result = server.run(nodes)
+    result = server.events(nodes).result  # as the canvas waits. Polling would take a core from this contender alone.
     if result.error:
         raise SystemExit(result.error)
     return result.finished - started
