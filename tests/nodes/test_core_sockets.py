@@ -35,7 +35,8 @@ def as_sampler(nodes, conditioning):
 
 @pytest.mark.parametrize("model", ["plain", "sharded"])
 def test_ksampler_gives_the_samplers_picture_and_reloads_nothing(served, request, model):
-    served.run(graph(model, encoder="bf16", seed=3))
+    # A prompt of this test's own, since one that the server remembers would not load the encoder.
+    served.run(graph(model, "a prompt that loads everything", encoder="bf16", seed=3))
     before = served.get("/h3-kiln/status")["components"]
     found, folder = latent_of(served, ksampler(model, seed=3)), request.getfixturevalue(model)
     assert near(found, make(folder, seed=3)) and not near(found, make(folder, OTHER, seed=3))
