@@ -137,7 +137,7 @@ def check_alone(fields: Mapping[str, Any], may_edit: bool = False) -> Request:
 
     In an edit, a side that is not given follows the picture.
     """
-    sides = {"width": 0, "height": 0} if may_edit else {}
+    sides: dict[str, Any] = {"width": 0, "height": 0} if may_edit else {}
     return Request(**sides | _settings(without_guidance(present(fields))))
 
 

@@ -92,7 +92,8 @@ class Photo:
         """Whether most of the pixels that change, where `changed` is not 0, are fully transparent."""
         if self.alpha is None:
             return False
-        return 2 * np.count_nonzero(changed[self.alpha == 0]) > np.count_nonzero(changed)
+        hidden = np.count_nonzero(changed[self.alpha == 0])
+        return bool(2 * hidden > np.count_nonzero(changed))
 
     def in_eight_bits(self) -> "Photo":
         return dataclasses.replace(self, pixels=colour.eight_bits(self.pixels))
