@@ -39,7 +39,7 @@ class Cost(NamedTuple):
 
 @dataclass
 class Run:
-    """One contender's picture, and the least that each stage has cost it."""
+    """One contender's picture, and each stage's shortest time and highest peak."""
 
     costs: dict[str, Cost] = field(default_factory=dict)
     pixels: np.ndarray = field(default_factory=lambda: np.empty(0))
@@ -47,7 +47,8 @@ class Run:
     kernels: dict[str, str] = field(default_factory=dict)
 
     def note(self, stage: str, cost: Cost) -> None:
-        self.costs[stage] = min(self.costs.get(stage, cost), cost)
+        known = self.costs.get(stage, cost)
+        self.costs[stage] = Cost(min(known.seconds, cost.seconds), max(known.peak_bytes, cost.peak_bytes))
 
     @property
     def picture(self) -> Cost:
