@@ -1,5 +1,6 @@
 """What the benchmarks share. Each measurement runs in a process of its own, so that peaks do not mix."""
 
+import functools
 import multiprocessing
 import os
 import platform
@@ -41,6 +42,17 @@ def forget(folder: Path) -> None:
         with path.open("rb") as file:
             os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def widen(pipe: Any) -> None:
+    """Makes the bf16 linear layers of diffusers' transformer and decoder compute in float32, as the pack's do."""
+    import torch
+
+    from h3_kiln.engine.kernels.matmuls import widened
+
+    for layer in (*pipe.transformer.modules(), *pipe.vae.decoder.modules()):
+        if isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.bfloat16:
+            layer.forward = functools.partial(widened, weight=layer.weight, bias=layer.bias)
 
 
 def hardware() -> str:

@@ -7,7 +7,6 @@ Where the pack widens its linear layers to float32, stock's are widened too, by 
 """
 
 import argparse
-import functools
 import tempfile
 import time
 from pathlib import Path
@@ -21,8 +20,6 @@ from PIL import Image
 from running import graph, node
 from safetensors.torch import save_file
 
-from h3_kiln.engine.kernels.matmuls import widened
-
 HIDDEN, HEADS, FFN, LAYERS = 1024, 11, 2816, 21
 TRANSFORMER = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "attention_head_dim": 128, "ffn_dim": FFN}
 TRANSFORMER |= {"num_layers": LAYERS, "num_refiner_layers": 1, "time_embed_dim": HIDDEN // 2, "rope_freq_dim": 16}
@@ -34,12 +31,6 @@ VAE = {
 }
 PROMPT = "a red circle on a blue background, number {}"
 CASES = {"bf16": {}, "int8": {"precision": "int8"}, "bf16, LoRA": {"lora": True}}
-
-
-def widen(*models: torch.nn.Module) -> None:
-    for layer in (layer for model in models for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
-        if layer.weight.dtype == torch.bfloat16:
-            layer.forward = functools.partial(widened, weight=layer.weight, bias=layer.bias)
 
 
 def write_lora(path: Path, rank: int) -> None:
@@ -97,7 +88,7 @@ def main() -> None:
                 way("to load the weights")
             last = server.get("/h3-kiln/status")["last_run"]
             if last["kernels"]["dense"] != "native":
-                widen(pipe.transformer, pipe.vae.decoder)
+                common.widen(pipe)
             ways["stock"] = lambda prompt: stock(pipe, prompt, base / "stock.png", **size)
             ways["stock"]("to warm up")
             times: dict[str, list[float]] = {case: [] for case in ways}

@@ -9,7 +9,6 @@ layers to float32, stock's are widened too. Parity is checked on a small canvas,
 
 import argparse
 import dataclasses
-import functools
 import os
 import shutil
 import tempfile
@@ -17,13 +16,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import common
 import numpy as np
-
-if TYPE_CHECKING:
-    import torch
 
 T = TypeVar("T")
 PROMPT = "A lighthouse on a cliff at dusk, seen from the sea, with gulls. " * 2
@@ -66,17 +62,6 @@ def write(folder: Path, layers: int) -> None:
     full_size.write(folder, recipe, filled=True)
 
 
-def widen(model: "torch.nn.Module") -> None:
-    """Makes its bf16 linear layers compute in float32."""
-    import torch
-
-    from h3_kiln.engine.kernels.matmuls import widened
-
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.bfloat16:
-            layer.forward = functools.partial(widened, weight=layer.weight, bias=layer.bias)
-
-
 def run_stock(folder: Path, side: int, repeats: int, wide: bool = False) -> Run:
     import oracle
 
@@ -95,8 +80,7 @@ def run_stock(folder: Path, side: int, repeats: int, wide: bool = False) -> Run:
 
     pipe = measured("loading", oracle.stock)(folder, "nf4")
     if wide:
-        widen(pipe.transformer)
-        widen(pipe.vae.decoder)
+        common.widen(pipe)
     for stage, block in zip(PICTURE_STAGES, ("text_encoder", "denoise", "decode"), strict=True):
         kind = type(pipe.blocks.sub_blocks[block])
         kind.__call__ = measured(stage, kind.__call__)  # type: ignore[method-assign]
